@@ -1,0 +1,31 @@
+"""The look that all figures share, and how they are saved."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from tropbench.files import write_atomically
+
+_STYLE = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "legend.frameon": False,
+    # A user's label with dollar signs stays text.
+    "text.parse_math": False,
+}
+
+
+@contextmanager
+def drawing(path: Path, width: float = 6.0, height: float = 4.0) -> Iterator[Figure]:
+    """Yield an empty figure, sized in inches, and save it as a PNG. It needs no display."""
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(width, height), dpi=130, layout="constrained")
+        yield figure
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="png")
+    write_atomically(path, buffer.getvalue())
