@@ -17,7 +17,9 @@ FORMAT = 1
 
 def require_known_format(found: object, path: Path) -> None:
     require(isinstance(found, int), f"{path} was not written by tropbench: it has no format number")
-    require(found == FORMAT, f"{path} has format {found}, but this tropbench reads {FORMAT}: upgrade tropbench")
+    require(
+        found == FORMAT, f"{path} has format {found}, but this tropbench reads {FORMAT}: upgrade tropbench"
+    )
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

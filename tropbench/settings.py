@@ -3,13 +3,15 @@
 import dataclasses
 import difflib
 import hashlib
+import importlib
 import json
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import NoneType, UnionType
+from types import ModuleType, NoneType, UnionType
 from typing import Any, ClassVar, Literal, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from tropbench.errors import InputError, require
+from tropbench.errors import InputError, first_line, require
 
 T = TypeVar("T")
 
@@ -41,6 +43,16 @@ class Choice:
         options = cls.options()
         require(name in options, f"unknown {cls.__name__.lower()} {name!r}: choose from {', '.join(options)}")
         return options[name]
+
+
+def import_users_module(name: str) -> ModuleType:
+    """Import a module that the user named, from the current folder or the environment."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        raise InputError(f"cannot import {name}: {first_line(error)}") from error
 
 
 def as_dict(settings: Any) -> Any:

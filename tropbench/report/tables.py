@@ -18,7 +18,15 @@ _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}", "\n": " "}
-    | {DASH: "--", "−": "$-$", "∞": r"$\infty$", "±": r"$\pm$", "×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$"}
+    | {
+        DASH: "--",
+        "−": "$-$",
+        "∞": r"$\infty$",
+        "±": r"$\pm$",
+        "×": r"$\times$",
+        "≤": r"$\le$",
+        "≥": r"$\ge$",
+    }
     | {"κ": r"$\kappa$", "τ": r"$\tau$", "λ": r"$\lambda$", "ρ": r"$\rho$"}
 )
 _BEYOND_PDFLATEX = re.compile("[^\x20-\x7e\xa1-\xff]")
