@@ -1,0 +1,18 @@
+"""The graph that an image induces in a network, and its persistent homology."""
+
+from tropbench.topology.diagram import bottleneck, diagrams, h1_diagram, wasserstein
+from tropbench.topology.graph import RHO, Graph, Network, Rho, require_rho
+from tropbench.topology.persistence import Persistence
+
+__all__ = [
+    "RHO",
+    "Graph",
+    "Network",
+    "Persistence",
+    "Rho",
+    "bottleneck",
+    "diagrams",
+    "h1_diagram",
+    "require_rho",
+    "wasserstein",
+]

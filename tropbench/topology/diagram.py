@@ -1,0 +1,56 @@
+"""Diagrams of images, and the distances between diagrams. A diagram is a (bars, 2) array of birth, death."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tropbench.errors import require
+from tropbench.topology.graph import RHO, Graph, Network, Rho, require_rho
+from tropbench.topology.persistence import Persistence
+
+
+def diagrams(model: nn.Module, images: Tensor, *, rho: Rho = RHO, dimension: int = 0) -> list[np.ndarray]:
+    """The H0 diagram of each image's induced graph, or with `dimension=1` the H1 diagram. Birth > death.
+
+    `images` has shape (n, channels, height, width) and lies in [0, 1].
+    """
+    require_rho(rho)
+    require(dimension in (0, 1), f"dimension must be 0 or 1, got {dimension}")
+    images = torch.as_tensor(images)
+    require(images.ndim > 1, f"images must be a batch, got shape {tuple(images.shape)}")
+    graphs = Network(model, images.shape[1:]).graphs(images, rho)
+    return [h1_diagram(graph) if dimension else Persistence.of(graph).diagram for graph in graphs]
+
+
+def h1_diagram(graph: Graph) -> np.ndarray:
+    """A graph has no faces to fill a cycle, so every bar dies at the lightest weight."""
+    import gudhi
+
+    tree = gudhi.SimplexTree()
+    tree.insert_batch(np.stack([graph.sources, graph.targets]), -graph.weights.astype(np.float64))
+    tree.compute_persistence(persistence_dim_max=True)
+    births = np.sort(-tree.persistence_intervals_in_dimension(1).reshape(-1, 2)[:, 0])[::-1]
+    births = births[births > graph.lightest]
+    return np.column_stack([births, np.full_like(births, graph.lightest)])
+
+
+def wasserstein(one: np.ndarray, other: np.ndarray, order: float = 1.0) -> float:
+    """The Wasserstein distance, within 1%, with the maximum norm between points."""
+    from gudhi import hera
+
+    require(1 <= order < np.inf, f"order must be at least 1 and finite, got {order}")
+    return hera.wasserstein_distance(
+        _upright(one), _upright(other), order=order, internal_p=np.inf, delta=0.01
+    )
+
+
+def bottleneck(one: np.ndarray, other: np.ndarray) -> float:
+    import gudhi
+
+    return gudhi.bottleneck_distance(_upright(one), _upright(other), 0)
+
+
+def _upright(diagram: np.ndarray) -> np.ndarray:
+    """gudhi wants birth below death, and no points on the diagonal."""
+    bars = np.asarray(diagram, np.float64).reshape(-1, 2)
+    return -bars[bars[:, 0] > bars[:, 1]]
