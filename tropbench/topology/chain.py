@@ -46,14 +46,10 @@ class Chain:
             model(probe.clone())
         except Exception as error:
             shape = tuple(probe.shape[1:])
-            raise InputError(
-                f"the model does not take images of shape {shape}: {first_line(error)}"
-            ) from error
+            raise InputError(f"the model does not take images of shape {shape}: {first_line(error)}") from error
         inspector = _Inspector(self._module, model)
         logits = inspector.run(probe.clone())
-        require(
-            inspector.links, f"{type(model).__name__} has no convolution, pooling, dense or tropical layer"
-        )
+        require(inspector.links, f"{type(model).__name__} has no convolution, pooling, dense or tropical layer")
         is_batch_of_rows = isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] > 1
         require(is_batch_of_rows, "the model must return one row of at least 2 logits for each image")
         self.links = list(inspector.links.values())

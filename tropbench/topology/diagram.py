@@ -39,9 +39,7 @@ def wasserstein(one: np.ndarray, other: np.ndarray, order: float = 1.0) -> float
     from gudhi import hera
 
     require(1 <= order < np.inf, f"order must be at least 1 and finite, got {order}")
-    return hera.wasserstein_distance(
-        _upright(one), _upright(other), order=order, internal_p=np.inf, delta=0.01
-    )
+    return hera.wasserstein_distance(_upright(one), _upright(other), order=order, internal_p=np.inf, delta=0.01)
 
 
 def bottleneck(one: np.ndarray, other: np.ndarray) -> float:

@@ -1,6 +1,8 @@
-"""One layer's heaviest edges, found without forming every product of an activation and a weight."""
+"""One layer's heaviest edges, found without forming every product of an activation and a weight.
 
-import math
+The kernels index with unsigned integers, which spares numba's test for negative ones.
+"""
+
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -9,25 +11,16 @@ from numba import njit
 
 # How far the search for the lightest kept weight descends in one round.
 _DESCENT = np.float32(0.8)
+# Anything lighter counts as zero, whether or not the processor flushes denormals.
+_TINY = np.finfo(np.float32).tiny
+_TINY_BITS = int(_TINY.view(np.int32))
 
-
-class Edges(NamedTuple):
-    """Neurons are numbered within their own layer. A signal is a weight before its sign is dropped."""
-
-    sources: np.ndarray
-    targets: np.ndarray
-    signals: np.ndarray
-
-    def heaviest(self, rho: float) -> "Edges":
-        weights = np.abs(self.signals)
-        nonzero = int(np.count_nonzero(weights))
-        floor = _largest(weights, _kept(nonzero, rho)) if nonzero else np.inf
-        chosen = np.flatnonzero(weights >= floor)
-        return Edges(self.sources[chosen], self.targets[chosen], self.signals[chosen])
+Edges = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Sources, targets and signed weights. Neurons are numbered within their own level."""
 
 
 class Row(NamedTuple):
-    """The connections that leave a neuron: their weights, and their targets counted from the neuron's base."""
+    """The connections that leave a neuron: their weights, and their targets counted from its base."""
 
     weights: np.ndarray
     offsets: np.ndarray
@@ -37,146 +30,154 @@ class Row(NamedTuple):
 class Fanout:
     """A linear layer's connections, sorted once, so that a source's heavy edges are a prefix of its row.
 
-    Source i owns `weights[starts[i]:stops[i]]`, which lead to `bases[i] + offsets[starts[i]:stops[i]]`.
+    Source i owns `sizes[i]` weights from `starts[i]` on, which lead to `bases[i]` plus their offsets.
     Sources may share a row, as the positions of a convolution do.
     """
 
     starts: np.ndarray
-    stops: np.ndarray
+    sizes: np.ndarray
+    tops: np.ndarray
     bases: np.ndarray
     weights: np.ndarray
     offsets: np.ndarray
-    tops: np.ndarray
 
     @classmethod
     def of(cls, rows: list[Row], row_of_source: np.ndarray, bases: np.ndarray) -> Self:
-        bounds = np.cumsum([0, *(np.count_nonzero(row.weights) for row in rows)])
-        # One spare entry, so that an empty last row can be looked at.
-        weights, offsets = np.zeros(bounds[-1] + 1, np.float32), np.zeros(bounds[-1] + 1, np.int32)
-        for row, start, stop in zip(rows, bounds[:-1], bounds[1:], strict=True):
-            order = np.argsort(-np.abs(row.weights))[: stop - start]
-            weights[start:stop], offsets[start:stop] = row.weights[order], row.offsets[order]
-        starts, stops = bounds[row_of_source.ravel()], bounds[row_of_source.ravel() + 1]
-        tops = np.abs(weights[starts]) * (starts < stops)
-        return cls(starts, stops, bases.ravel().astype(np.int32), weights, offsets, tops)
+        sizes = np.array([np.count_nonzero(row.weights) for row in rows], np.uint32)
+        # A zero closes each row, so that a scan needs no other test for its end.
+        starts = np.cumsum([0, *(sizes + 1)]).astype(np.uint32)
+        weights, offsets = np.zeros(starts[-1], np.float32), np.zeros(starts[-1], np.int32)
+        for row, start, size in zip(rows, starts.tolist(), sizes.tolist(), strict=False):
+            order, place = np.argsort(-np.abs(row.weights))[:size], slice(start, start + size)
+            weights[place], offsets[place] = row.weights[order], row.offsets[order]
+        starts, sizes = starts[row_of_source.ravel()], sizes[row_of_source.ravel()]
+        return cls(starts, sizes, weights[starts], bases.ravel().astype(np.int32), weights, offsets)
 
     def heaviest(self, activations: np.ndarray, rho: float) -> Edges:
-        nonzero = _count_nonzero(activations, self.starts, self.stops)
-        wanted = _kept(nonzero, rho)
-        live, lengths, band, above = _descend(
-            activations, self.starts, self.stops, self.weights, self.tops, wanted
-        )
-        floor = _largest(band, wanted - above) if len(band) else np.float32(np.inf)
-        table = self.starts, self.bases, self.weights, self.offsets
-        return Edges(*_gather(activations, *table, live, lengths, floor))
+        return _prefixes(activations, rho, *vars(self).values())
 
 
+@njit(cache=True)
+def heaviest(sources: np.ndarray, targets: np.ndarray, signals: np.ndarray, rho: float) -> Edges:
+    """For a layer that has so few edges that they can all be listed."""
+    weights = np.abs(signals)
+    floor = _ranked(weights, _kept(np.count_nonzero(weights), rho))
+    chosen = _reaching(weights, floor)
+    return sources[chosen], targets[chosen], signals[chosen]
+
+
+@njit(cache=True)
 def _kept(nonzero: int, rho: float) -> int:
     # The nudge makes 0.29 of 100 come to 29, not 28.
-    return max(1, nonzero - math.floor(rho * nonzero + 1e-6))
-
-
-def _largest(values: np.ndarray, rank: int) -> np.float32:
-    position = max(0, len(values) - rank)
-    return np.partition(values, position)[position]
+    return max(1, nonzero - int(rho * nonzero + 1e-6))
 
 
 @njit(cache=True)
-def _count_nonzero(activations: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> int:
-    count = 0
-    for source in range(len(activations)):
-        count += (stops[source] - starts[source]) * (activations[source] != 0)
-    return count
+def _ranked(weights: np.ndarray, rank: int) -> np.float32:
+    """The highest level that `rank` weights reach, but at least the lightest weight that counts.
 
-
-@njit(cache=True)
-def _descend(
-    activations: np.ndarray,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    weights: np.ndarray,
-    tops: np.ndarray,
-    wanted: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """Lower a level in rounds until `wanted` edges reach it.
-
-    Returns the sources of those edges, how many each source has, the weights that came in the last round,
-    and the number that came before it.
+    Non-negative floats order as their bits do. Counting is vectorised and, unlike a partition, blind to ties.
     """
-    waiting = np.abs(activations) * tops
-    lengths = np.zeros(len(activations), np.int32)
-    band = np.empty(0, np.float32)
-    above = 0
-    while above + len(band) < wanted:
-        # Non-negative floats order as their bits do, and a maximum of integers is vectorised.
-        heaviest = np.int32(_maximum(waiting.view(np.int32))).view(np.float32)
-        if heaviest == 0:
-            break
-        above += len(band)
-        band = _advance(activations, starts, stops, weights, waiting, lengths, heaviest * _DESCENT)
-    return np.flatnonzero(lengths), lengths, band, above
+    bits = weights.view(np.int32)
+    low, high = _TINY_BITS, _largest(bits) + 1
+    while high - low > 1:
+        middle, count = np.int32((low + high) // 2), np.int32(0)
+        for index in range(len(bits)):
+            count = np.int32(count + (bits[index] >= middle))
+        low, high = (middle, high) if count >= rank else (low, middle)
+    return _as_float(low)
 
 
 @njit(cache=True)
-def _maximum(values: np.ndarray) -> int:
-    largest = values[0]
-    for index in range(len(values)):
-        largest = max(largest, values[index])
+def _as_float(bits: int) -> np.float32:
+    return np.int32(bits).view(np.float32)
+
+
+@njit(cache=True)
+def _largest(bits: np.ndarray) -> np.int32:
+    largest = np.int32(0)
+    for index in range(len(bits)):
+        largest = max(largest, bits[index])
     return largest
 
 
 @njit(cache=True)
-def _advance(
-    activations: np.ndarray,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    weights: np.ndarray,
-    waiting: np.ndarray,
-    lengths: np.ndarray,
-    level: np.float32,
-) -> np.ndarray:
-    """Lengthen each source's prefix down to `level`. `waiting` holds the weight of each one's next edge."""
-    reached = np.flatnonzero(waiting >= level)
-    room = 0
-    for source in reached:
-        room += stops[source] - starts[source] - lengths[source]
-    band = np.empty(room, np.float32)
-    count = 0
-    for source in reached:
-        activation, weight = activations[source], waiting[source]
-        row = weights[starts[source] : stops[source]]
-        length = lengths[source]
-        while weight >= level:
-            band[np.uint64(count)] = weight
-            count += 1
-            length += 1
-            weight = abs(activation * row[np.uint64(length)]) if length < len(row) else np.float32(0)
-        waiting[source], lengths[source] = weight, length
-    return band[:count]
+def _reaching(values: np.ndarray, level: float) -> np.ndarray:
+    """np.flatnonzero(values >= level), without a branch to mispredict."""
+    found, count = np.empty(len(values), np.uint32), 0
+    for index in range(len(values)):
+        found[np.uint64(count)] = index
+        count += values[index] >= level
+    return found[:count]
 
 
 @njit(cache=True)
-def _gather(
+def _prefixes(
     activations: np.ndarray,
+    rho: float,
     starts: np.ndarray,
+    sizes: np.ndarray,
+    tops: np.ndarray,
     bases: np.ndarray,
     weights: np.ndarray,
     offsets: np.ndarray,
-    live: np.ndarray,
-    lengths: np.ndarray,
-    floor: np.float32,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    room = lengths.sum()
+) -> Edges:
+    nonzero = 0
+    for source in range(len(activations)):
+        nonzero += np.int64(sizes[source]) * (activations[source] != 0)
+    floor, room = _find_floor(activations, _kept(nonzero, rho), starts, sizes, tops, weights)
     sources, targets, signals = np.empty(room, np.int32), np.empty(room, np.int32), np.empty(room, np.float32)
     count = 0
-    for source in live:
-        activation, base = activations[source], bases[source]
-        for entry in range(starts[source], starts[source] + lengths[source]):
-            # Unsigned indices spare numba's test for negative ones.
-            here, there = np.uint64(entry), np.uint64(count)
-            signal = activation * weights[here]
+    for source in _reaching(_first_weights(activations, tops), floor):
+        activation, base, start = activations[source], bases[source], np.int64(starts[source])
+        for entry in range(start, len(weights)):
+            signal, slot = activation * weights[np.uint64(entry)], np.uint64(count)
             if abs(signal) < floor:
                 break
-            sources[there], targets[there], signals[there] = source, base + offsets[here], signal
+            sources[slot], targets[slot], signals[slot] = source, base + offsets[np.uint64(entry)], signal
             count += 1
     return sources[:count], targets[:count], signals[:count]
+
+
+@njit(cache=True)
+def _first_weights(activations: np.ndarray, tops: np.ndarray) -> np.ndarray:
+    weights = np.empty(len(tops), np.float32)
+    for source in range(len(tops)):
+        weights[source] = abs(activations[source] * tops[source])
+    return weights
+
+
+@njit(cache=True)
+def _find_floor(
+    activations: np.ndarray,
+    wanted: int,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    tops: np.ndarray,
+    weights: np.ndarray,
+) -> tuple[np.float32, int]:
+    """The lightest kept weight, and a bound on the number of edges that reach it.
+
+    A level descends in rounds, each source's cursor following it, until `wanted` edges have been passed.
+    Only the band of weights that the last round passed needs ranking.
+    """
+    cursors, waiting = starts.copy(), _first_weights(activations, tops)
+    band, above, count, one = np.empty(0, np.float32), 0, 0, np.uint64(1)
+    while above + count < wanted:
+        top = _largest(waiting.view(np.int32))
+        if top < _TINY_BITS:
+            break
+        level = max(_as_float(top) * _DESCENT, _TINY)
+        reached = _reaching(waiting, level)
+        room = 0
+        for source in reached:
+            room += sizes[source]
+        band, above, count = np.empty(room, np.float32), above + count, 0
+        for source in reached:
+            activation, weight, entry = activations[source], waiting[source], np.uint64(cursors[source])
+            while weight >= level:
+                band[np.uint64(count)] = weight
+                count, entry = count + 1, entry + one
+                weight = abs(activation * weights[entry])
+            waiting[source], cursors[source] = weight, entry
+    return _ranked(band[:count], max(1, min(count, wanted - above))), above + count

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numba import njit
 from torch import Tensor, nn
 
 from tropbench.errors import InputError, require
@@ -22,8 +23,9 @@ _NEURONS_PER_BATCH = 2**22
 
 
 def require_rho(rho: Rho) -> None:
-    for value in np.atleast_1d(rho):
-        require(0 <= value < 1, f"rho must be at least 0 and below 1, got {value}")
+    for value in np.atleast_1d(rho).tolist():
+        if not 0 <= value < 1:
+            raise InputError(f"rho must be at least 0 and below 1, got {value}")
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,9 @@ class Network:
         return self.bounds[-1] - self.bounds[-2]
 
     def rho_by_layer(self, rho: Rho) -> list[float]:
-        values, layers = np.atleast_1d(rho).tolist(), len(self._layers)
-        require_rho(values)
-        require(
-            len(values) in (1, layers), f"rho must have 1 value or {layers}, one per layer, got {len(values)}"
-        )
+        require_rho(rho)
+        values, layers = np.array(rho, float, ndmin=1).tolist(), len(self._layers)
+        require(len(values) in (1, layers), f"rho must have 1 value or {layers}, one per layer, got {len(values)}")
         return values * (layers // len(values))
 
     def run(self, images: Tensor) -> Iterator[Activity]:
@@ -105,9 +105,7 @@ class Network:
             with torch.no_grad():
                 inputs, logits = self._chain(batch)
             arrays = [tensor.flatten(1).contiguous().numpy() for tensor in (*inputs, logits)]
-            require(
-                all(np.isfinite(array).all() for array in arrays), "the model's activations are not finite"
-            )
+            require(all(np.isfinite(array).all() for array in arrays), "the model's activations are not finite")
             for image, *rows in zip(batch.numpy(), *arrays, strict=True):
                 yield Activity(rows[:-1], image, rows[-1])
 
@@ -130,10 +128,23 @@ class Network:
 
     def _join(self, layers: list[Edges]) -> Graph:
         sources, targets, signals = zip(*layers, strict=True)
-        for level, edges in enumerate(layers):
-            edges.sources[:] += self.bounds[level]
-            edges.targets[:] += self.bounds[level + 1]
-        return Graph(np.concatenate(sources), np.concatenate(targets), np.concatenate(signals), self.bounds)
+        graph = Graph(np.concatenate(sources), np.concatenate(targets), np.concatenate(signals), self.bounds)
+        _renumber(
+            graph.sources,
+            graph.targets,
+            np.array([list(map(len, signals)), self.bounds[:-2], self.bounds[1:-1]]),
+        )
+        return graph
+
+
+@njit(cache=True)
+def _renumber(sources: np.ndarray, targets: np.ndarray, layers: np.ndarray) -> None:
+    """`layers` has a column for each: its number of edges, its first source vertex and its first target."""
+    for count, first_source, first_target in layers.T:
+        for edge in range(count):
+            sources[edge] += first_source
+            targets[edge] += first_target
+        sources, targets = sources[count:], targets[count:]
 
 
 def _read(link: Link) -> Layer:

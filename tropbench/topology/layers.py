@@ -11,13 +11,13 @@ from torch import Tensor
 
 from tropbench.errors import require
 from tropbench.models import AsymmetricTropicalLayer, Maxout, TropicalLayer
-from tropbench.topology.edges import Edges, Fanout, Row
+from tropbench.topology.edges import Edges, Fanout, Row, heaviest
 
 MAX_CONNECTIONS = 200_000_000
 """Of one layer, counting once those that the inner positions of a convolution share."""
 
 Layer = Callable[[np.ndarray, np.ndarray, float], Edges]
-"""From one image's inputs to the layer, the values that its source vertices carry, and ρ, to fresh edges."""
+"""From one image's inputs to the layer, the values that its source vertices carry, and ρ, to its edges."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,7 @@ def _convolution(call: Call) -> Layer:
     padding = call.argument(3, "padding", 0)
     if isinstance(padding, str):
         padding = dilation * (kernel - 1) // 2 if padding == "same" else 0
-    axes = zip(
-        call.input.shape[2:], out_size, kernel, stride, np.broadcast_to(padding, 2), dilation, strict=True
-    )
+    axes = zip(call.input.shape[2:], out_size, kernel, stride, np.broadcast_to(padding, 2), dilation, strict=True)
     down, across = (_Axis.of(*axis) for axis in axes)
     per_group = filters // call.argument(5, "groups", 1)
     _require_size(channels * per_group * down.taps_in_all * across.taps_in_all)
@@ -139,7 +137,7 @@ def _max_pooling(call: Call) -> Layer:
         planes = planes.contiguous(memory_format=torch.channels_last)
         _, winners = pool(planes, *call.args, **call.kwargs | {"return_indices": True})
         sources = np.add(winners.numpy(), starts, dtype=np.int32, order="C").ravel()
-        return Edges(sources, targets, carried.take(sources)).heaviest(rho)
+        return heaviest(sources, targets, carried.take(sources), rho)
 
     return edges
 
@@ -154,7 +152,7 @@ def _tropical(call: Call) -> Layer:
         difference = inputs - weight
         sources = np.concatenate([difference.argmax(1), difference.argmin(1)], dtype=np.int32)
         high, low = difference[targets, sources].reshape(2, -1)
-        return Edges(sources, targets, ((low - high) / 2)[targets]).heaviest(rho)
+        return heaviest(sources, targets, ((low - high) / 2)[targets], rho)
 
     return edges
 
@@ -186,9 +184,7 @@ def _maxout(call: Call) -> Layer:
 def _all_pairs(call: Call, signals: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Layer:
     call.require_axes(2)
     targets, sources = np.indices((call.output.shape[1], call.input.shape[1]), np.int32).reshape(2, -1)
-    return lambda inputs, carried, rho: Edges(sources, targets, signals(inputs, carried).ravel()).heaviest(
-        rho
-    )
+    return lambda inputs, carried, rho: heaviest(sources, targets, signals(inputs, carried).ravel(), rho)
 
 
 TOPS = {TropicalLayer: _tropical, AsymmetricTropicalLayer: _asymmetric, Maxout: _maxout}

@@ -2,6 +2,7 @@
 
 Sorting the edges would cost more than all the rest. So each vertex first joins the basin that its heaviest
 edge leads up to, Borůvka's algorithm finds the few edges that merge basins, and only those are sorted.
+The kernels index with unsigned integers, which spares numba's test for negative ones.
 """
 
 from dataclasses import dataclass
@@ -31,62 +32,81 @@ class Persistence:
     @classmethod
     def of(cls, graph: Graph) -> Self:
         edges = graph.sources, graph.targets, graph.weights
-        entries, basins, births = _find_basins(*edges, graph.bounds[-1])
-        merges, elders = _merge(*_spanning_forest(*edges, basins, len(births)), len(births))
-        return cls(graph, entries, basins, births, merges, elders)
+        entries, uphill, present, peaks = _climb(*edges, graph.bounds[-1])
+        peaks = peaks[_heaviest_first(entries[peaks])]
+        basins = _label(uphill, present, peaks)
+        pairs, strengths = _spanning_forest(*edges, basins, len(peaks))
+        merges, elders = _merge(pairs, strengths, _heaviest_first(strengths), len(peaks))
+        return cls(graph, entries, basins, entries[peaks], merges, elders)
 
     @property
     def deaths(self) -> np.ndarray:
-        return np.maximum(self.merges, self.graph.lightest)
+        return np.maximum(self.merges, self.graph.lightest, dtype=np.float64)
 
     @property
     def diagram(self) -> np.ndarray:
         """Birth and death of each bar, shape (bars, 2), oldest first."""
-        bars = np.column_stack([self.births, self.deaths]).astype(np.float64)
-        return bars[bars[:, 0] > bars[:, 1]]
+        deaths = self.deaths
+        return np.column_stack([self.births, deaths]).compress(self.births > deaths, axis=0)
 
     def subgraph(self, lifetime: float) -> Graph:
         """The union of the components of all bars but the oldest that live longer than λ = `lifetime`."""
         require_range("lifetime", lifetime, 0)
-        chosen = self.births.astype(np.float64) - self.deaths > lifetime
-        chosen[:1] = False
-        floors = _floors(chosen, self.merges, self.elders)
+        floors = _floors(self.births - self.deaths > lifetime, self.merges, self.elders)
         return self.graph.select(_above(self.graph.sources, self.graph.weights, self.basins, floors))
 
 
+def _heaviest_first(weights: np.ndarray) -> np.ndarray:
+    """A stable order. Sorting keys that end in their own index is several times faster than an argsort."""
+    keys = np.arange(len(weights)) - (weights.view(np.int32).astype(np.int64) << 32)
+    keys.sort()
+    return keys & 0xFFFFFFFF
+
+
 @njit(cache=True)
-def _find_basins(
+def _climb(
     sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, vertices: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    entries = np.zeros(vertices, np.float32)
-    uphill = np.empty(vertices, np.int32)
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Each vertex's entry, its step towards an older vertex, the vertices that have edges, and the peaks."""
+    entries, uphill = np.zeros(vertices, np.float32), np.empty(vertices, np.uint32)
     for edge in range(len(weights)):
-        # Unsigned indices spare numba's test for negative ones.
         source, target, weight = np.uint32(sources[edge]), np.uint32(targets[edge]), weights[edge]
         if weight > entries[source]:
             entries[source], uphill[source] = weight, target
         if weight > entries[target]:
             entries[target], uphill[target] = weight, source
-    present = np.flatnonzero(entries)
-    for vertex in present:
-        if entries[uphill[vertex]] == entries[vertex] and uphill[vertex] > vertex:
-            uphill[vertex] = vertex
-    peaks = present[uphill[present] == present]
-    peaks = peaks[np.argsort(-entries[peaks], kind="mergesort")]
-    basins = np.zeros(vertices, np.uint32)
+    present, size = np.empty(vertices, np.uint32), 0
+    for vertex in range(vertices):
+        present[np.uint64(size)] = vertex
+        size += entries[vertex] > 0
+    peaks, count = np.empty(size, np.uint32), 0
+    for vertex in present[:size]:
+        is_peak = (entries[uphill[vertex]] == entries[vertex]) & (uphill[vertex] > vertex)
+        uphill[vertex] = vertex if is_peak else uphill[vertex]
+        peaks[np.uint64(count)] = vertex
+        count += is_peak
+    return entries, uphill, present[:size], peaks[:count]
+
+
+@njit(cache=True)
+def _label(uphill: np.ndarray, present: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    basins = np.zeros(len(uphill), np.uint32)
     for basin, peak in enumerate(peaks):
         basins[peak] = basin
     for vertex in present:
         basins[vertex] = basins[_root(uphill, vertex)]
-    return entries, basins, entries[peaks]
+    return basins
 
 
-@njit(cache=True)
-def _root(parents: np.ndarray, member: int) -> int:
-    while parents[member] != member:
-        parents[member] = parents[parents[member]]
-        member = parents[member]
-    return member
+@njit(cache=True, inline="always")
+def _root(parents: np.ndarray, member: np.uint32) -> np.uint32:
+    # Most roots are this near, and steps taken without a test cannot be mispredicted.
+    root = parents[parents[parents[member]]]
+    while parents[root] != root:
+        parents[root] = parents[parents[root]]
+        root = parents[root]
+    parents[member] = root
+    return root
 
 
 @njit(cache=True)
@@ -94,51 +114,52 @@ def _spanning_forest(
     sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, basins: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """A heaviest spanning forest of the basins, as pairs of basins and their weights."""
-    pairs, strengths = np.empty((count, 2), np.int64), np.empty(count, np.float32)
-    found = 0
-    parents = np.arange(count)
-    trees = basins.copy()
-    present = np.flatnonzero(basins)
-    crossing = np.arange(len(weights), dtype=np.uint32)
-    while len(crossing):
-        best, exits = np.zeros(count, np.float32), np.zeros(count, np.uint32)
-        remaining = 0
-        for edge in crossing:
-            here, there = trees[np.uint32(sources[edge])], trees[np.uint32(targets[edge])]
-            crossing[np.uint64(remaining)] = edge
-            remaining += here != there
-            weight = weights[edge] * np.float32(here != there)
-            if weight > best[here]:
-                best[here], exits[here] = weight, edge
-            if weight > best[there]:
-                best[there], exits[there] = weight, edge
-        crossing = crossing[:remaining]
-        for tree in np.flatnonzero(best):
-            one, other = np.int64(basins[sources[exits[tree]]]), np.int64(basins[targets[exits[tree]]])
-            if _unite(parents, one, other)[0] >= 0:
-                pairs[found, 0], pairs[found, 1], strengths[found] = one, other, best[tree]
-                found += 1
-        for vertex in present:
-            trees[vertex] = _root(parents, np.int64(trees[vertex]))
-    return pairs[:found], strengths[:found]
+    crossing, size = np.empty((len(weights), 3), np.uint32), 0
+    # Non-negative floats order as their bits do.
+    for edge, weight in enumerate(weights.view(np.uint32)):
+        one, other = basins[np.uint32(sources[edge])], basins[np.uint32(targets[edge])]
+        slot = np.uint64(size)
+        crossing[slot, 0], crossing[slot, 1], crossing[slot, 2] = one, other, weight
+        size += one != other
+    pairs, strengths, found = np.empty((count, 2), np.uint32), np.empty(count, np.uint32), 0
+    trees = np.arange(count, dtype=np.uint32)
+    while size:
+        exits, size = _heaviest_exits(crossing, size, trees)
+        for key in exits:
+            if key:
+                edge = np.uint32(key)
+                one, other = _root(trees, crossing[edge, 0]), _root(trees, crossing[edge, 1])
+                trees[max(one, other)] = min(one, other)
+                pairs[found, 0], pairs[found, 1] = crossing[edge, 0], crossing[edge, 1]
+                strengths[found] = crossing[edge, 2]
+                found += one != other
+        for basin in range(count):
+            trees[basin] = trees[trees[basin]]
+    return pairs[:found], strengths[:found].view(np.float32)
 
 
 @njit(cache=True)
-def _unite(parents: np.ndarray, one: int, other: int) -> tuple[int, int]:
-    """Hang the younger root under the older. Returns (younger, older), or (-1, -1) if they are the same."""
-    one, other = _root(parents, one), _root(parents, other)
-    if one == other:
-        return -1, -1
-    parents[max(one, other)] = min(one, other)
-    return max(one, other), min(one, other)
+def _heaviest_exits(crossing: np.ndarray, size: int, trees: np.ndarray) -> tuple[np.ndarray, int]:
+    """Drop the edges within a tree. Returns each tree's heaviest exit (weight, row), and the edges left."""
+    exits, remaining = np.zeros(len(trees), np.uint64), np.uint64(0)
+    for edge in range(size):
+        one, other, weight = crossing[edge, 0], crossing[edge, 1], crossing[edge, 2]
+        crossing[remaining, 0], crossing[remaining, 1], crossing[remaining, 2] = one, other, weight
+        here, there = trees[one], trees[other]
+        key = (np.uint64(weight) << np.uint64(32) | remaining) * np.uint64(here != there)
+        exits[here], exits[there] = max(exits[here], key), max(exits[there], key)
+        remaining += np.uint64(here != there)
+    return exits, np.int64(remaining)
 
 
 @njit(cache=True)
-def _merge(pairs: np.ndarray, strengths: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    merges, elders, parents = np.zeros(count, np.float32), np.arange(count), np.arange(count)
-    for link in np.argsort(-strengths, kind="mergesort"):
-        younger, older = _unite(parents, pairs[link, 0], pairs[link, 1])
-        merges[younger], elders[younger] = strengths[link], older
+def _merge(pairs: np.ndarray, strengths: np.ndarray, order: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    merges, elders = np.zeros(count, np.float32), np.arange(count, dtype=np.uint32)
+    parents = elders.copy()
+    for link in order:
+        one, other = _root(parents, pairs[link, 0]), _root(parents, pairs[link, 1])
+        younger, older = max(one, other), min(one, other)
+        merges[younger], elders[younger], parents[younger] = strengths[link], older, older
     return merges, elders
 
 
@@ -146,7 +167,7 @@ def _merge(pairs: np.ndarray, strengths: np.ndarray, count: int) -> tuple[np.nda
 def _floors(chosen: np.ndarray, merges: np.ndarray, elders: np.ndarray) -> np.ndarray:
     """For each basin, the lowest death of a chosen bar whose component holds it, or infinity."""
     floors = np.full(len(chosen), np.inf, np.float32)
-    for basin in range(len(chosen)):
+    for basin in range(1, len(chosen)):
         if merges[basin] > floors[elders[basin]]:
             floors[basin] = floors[elders[basin]]
         elif chosen[basin]:
@@ -156,7 +177,8 @@ def _floors(chosen: np.ndarray, merges: np.ndarray, elders: np.ndarray) -> np.nd
 
 @njit(cache=True)
 def _above(sources: np.ndarray, weights: np.ndarray, basins: np.ndarray, floors: np.ndarray) -> np.ndarray:
-    kept = np.empty(len(weights), np.bool_)
+    kept, count = np.empty(len(weights), np.int64), 0
     for edge in range(len(weights)):
-        kept[edge] = weights[edge] > floors[basins[np.uint32(sources[edge])]]
-    return kept
+        kept[np.uint64(count)] = edge
+        count += weights[edge] > floors[basins[np.uint32(sources[edge])]]
+    return kept[:count]
