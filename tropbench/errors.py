@@ -10,6 +10,14 @@ class InputError(ValueError):
     """The user's input cannot be used. The message names the cause."""
 
 
+class Inapplicable(InputError):
+    """Valid settings that make no sense together. A single run is refused; a sweep shows a dash."""
+
+
+class Unfinished(Exception):
+    """A run stopped early, or some of its jobs failed. The message says which, and what to do."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

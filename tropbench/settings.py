@@ -72,7 +72,10 @@ def fingerprint(*parts: Any) -> str:
 def from_dict(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Build settings from plain values. What is left out keeps the dataclass's default."""
     values = dict(values)
-    concrete: Any = kind.named(values.pop("name")) if issubclass(kind, Choice) else kind
+    concrete: Any = kind
+    if issubclass(kind, Choice):
+        require("name" in values, f"{prefix}* is set through its group, as in {kind.__name__.lower()}=NAME")
+        concrete = kind.named(values.pop("name"))
     keys = [field.name for field in dataclasses.fields(concrete)]
     for key in values:
         require(key in keys, f"unknown key {prefix}{key}: {_suggest(key, keys)}")

@@ -41,9 +41,7 @@ class Dataset:
 
     def __post_init__(self) -> None:
         test_shape = tuple(self.test.pixels.shape[1:])
-        require(
-            self.shape == test_shape, f"training images are {self.shape}, but test images are {test_shape}"
-        )
+        require(self.shape == test_shape, f"training images are {self.shape}, but test images are {test_shape}")
         require(self.classes >= 2, "the data has only one class")
 
     @property
@@ -96,9 +94,7 @@ def _as_pixels(array: np.ndarray) -> Tensor:
     low, high = array.min(), array.max()
     if array.dtype.kind in "ui":
         require(low >= 0 and high <= 255, f"whole-number pixels must lie in 0..255, got {low}..{high}")
-        require(
-            high != 1, "whole-number pixels are read as 0..255, but these are 0 or 1: save them as floats"
-        )
+        require(high != 1, "whole-number pixels are read as 0..255, but these are 0 or 1: save them as floats")
         return torch.from_numpy(np.array(array, np.uint8, order="C"))
     require(low >= 0 and high <= 1, f"float pixels must lie in [0, 1], got {low:g} to {high:g}")
     pixels = torch.from_numpy(np.array(array, np.float32, order="C"))
@@ -128,7 +124,5 @@ def _as_labels(labels: np.ndarray) -> Tensor:
         labels = labels.argmax(1)
     labels = labels.reshape(-1).astype(np.float64)
     whole = (labels == labels.round()) & (labels >= 0) & (labels < MAX_CLASSES)
-    require(
-        whole.all(), f"labels must be whole numbers from 0 to {MAX_CLASSES - 1:,}, got {labels[~whole][:1]}"
-    )
+    require(whole.all(), f"labels must be whole numbers from 0 to {MAX_CLASSES - 1:,}, got {labels[~whole][:1]}")
     return torch.from_numpy(labels).long()

@@ -51,9 +51,7 @@ def _read_npz(path: Path) -> Dataset:
         size = sum(member.file_size for member in arrays.zip.infolist())
         require(size <= MAX_BYTES, f"data {path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
         if {"x_train", "y_train", "x_test", "y_test"} <= set(arrays):
-            return as_dataset(
-                *(as_split(arrays[f"x_{part}"], arrays[f"y_{part}"]) for part in ("train", "test"))
-            )
+            return as_dataset(*(as_split(arrays[f"x_{part}"], arrays[f"y_{part}"]) for part in ("train", "test")))
         require(
             {"images", "labels"} <= set(arrays),
             f"data {path} must hold x_train, y_train, x_test and y_test, or images and labels; "
@@ -65,9 +63,7 @@ def _read_npz(path: Path) -> Dataset:
 def _read_idx_folder(folder: Path) -> Dataset:
     return as_dataset(
         *(
-            as_split(
-                _read_idx(_find_idx(folder, part, "images")), _read_idx(_find_idx(folder, part, "labels"))
-            )
+            as_split(_read_idx(_find_idx(folder, part, "images")), _read_idx(_find_idx(folder, part, "labels")))
             for part in ("train", "t10k|test")
         )
     )
@@ -97,9 +93,7 @@ def _read_idx(path: Path) -> np.ndarray:
 def _read_picture_folders(root: Path) -> Dataset:
     folders = {entry.name.lower(): entry for entry in _entries(root) if entry.is_dir()}
     train = folders.get("train") or folders.get("training")
-    test = next(
-        (folders[name] for name in ("test", "testing", "val", "valid", "validation") if name in folders), None
-    )
+    test = next((folders[name] for name in ("test", "testing", "val", "valid", "validation") if name in folders), None)
     names = _class_names(train or root)
     require(names, f"{root} holds neither IDX files nor a folder of PNG or JPEG images for each class")
     if train and test:

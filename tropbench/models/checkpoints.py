@@ -66,9 +66,7 @@ def load_checkpoint(path: Path | str, custom: Custom | None = None) -> Checkpoin
     header = read_header(path)
     blueprint = header.blueprint
     if isinstance(blueprint.model, Custom):
-        require(
-            custom, f"{path} holds a custom model: add model=custom model.factory={blueprint.model.factory}"
-        )
+        require(custom, f"{path} holds a custom model: add model=custom model.factory={blueprint.model.factory}")
         assert custom
         blueprint = replace(blueprint, model=replace(custom, weights=None))
     model = blueprint.build(header.shape, header.classes)
@@ -90,17 +88,12 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
 
 def _write(path: Path, tensors: dict[str, Tensor], header: Header) -> None:
     # Copies, because safetensors refuses tied weights and strided tensors.
-    plain = {
-        key: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for key, value in tensors.items()
-    }
+    plain = {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in tensors.items()}
     metadata = {"tropbench": json.dumps({"format": FORMAT} | as_dict(header))}
     write_atomically(path, safetensors.torch.save(plain, metadata))
 
 
-def _train(
-    blueprint: Blueprint, dataset: Dataset, path: Path, device: torch.device | str, progress: Progress
-) -> None:
+def _train(blueprint: Blueprint, dataset: Dataset, path: Path, device: torch.device | str, progress: Progress) -> None:
     model = blueprint.build(dataset.shape, dataset.classes)
     require_classifier(model, dataset.train.images(slice(8)), dataset.classes)
     trainer = Trainer(model.to(device), dataset.train, blueprint.train, blueprint.seed)

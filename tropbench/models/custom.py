@@ -84,13 +84,9 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
         try:
             saved = torch.load(path, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
-            raise InputError(
-                f"{path} is not plain weights: save model.state_dict(), not the model"
-            ) from error
+            raise InputError(f"{path} is not plain weights: save model.state_dict(), not the model") from error
         # Training scripts nest the weights beside the optimiser's state, and DataParallel prefixes them.
-        state = next(
-            (saved[key] for key in ("state_dict", "model_state_dict", "model") if key in saved), saved
-        )
+        state = next((saved[key] for key in ("state_dict", "model_state_dict", "model") if key in saved), saved)
         for prefix in ("module.", "_orig_mod."):
             if all(key.startswith(prefix) for key in state):
                 state = {key.removeprefix(prefix): value for key, value in state.items()}

@@ -25,9 +25,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def device_of(model: nn.Module, default: torch.device | str = "cpu") -> torch.device:
-    return next(
-        (tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device(default)
-    )
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device(default))
 
 
 @torch.no_grad()
@@ -36,9 +34,7 @@ def logits_of(model: nn.Module, images: Tensor) -> Tensor:
     device = device_of(model, images.device)
     with evaluating(model):
         # The copy keeps a model that normalises in place from changing the images.
-        return torch.cat(
-            [model(batch.to(device, copy=True)).to(images.device) for batch in images.split(_BATCH)]
-        )
+        return torch.cat([model(batch.to(device, copy=True)).to(images.device) for batch in images.split(_BATCH)])
 
 
 def accuracy(model: nn.Module, split: Split) -> float:
@@ -64,9 +60,7 @@ def require_classifier(model: nn.Module, images: Tensor, classes: int | None = N
         classes in (None, logits.shape[1]),
         f"the model has {logits.shape[1]} outputs, but the data has {classes} classes; if it is a base, choose a top",
     )
-    require(
-        logits.is_floating_point() and logits.isfinite().all(), "the model's outputs are not finite numbers"
-    )
+    require(logits.is_floating_point() and logits.isfinite().all(), "the model's outputs are not finite numbers")
     are_probabilities = (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all()
     require(not are_probabilities, "the model returns probabilities, not logits: remove its final softmax")
     return logits

@@ -16,12 +16,8 @@ def with_shortcuts(model: nn.Module) -> nn.Module:
     torch.empty(31 * 2**20, dtype=torch.uint8)
     on_cpu = all(p.is_cpu and p.dtype == torch.float32 for p in model.parameters())
     # The shortcuts leave their output channels-last, on which a hand-written layer's view() would fail.
-    own_layers = all(
-        type(layer).__module__.startswith(("torch.nn.", "tropbench.")) for layer in model.modules()
-    )
-    if not (
-        on_cpu and own_layers and isinstance(model, nn.Sequential) and _plain_type(model) is nn.Sequential
-    ):
+    own_layers = all(type(layer).__module__.startswith(("torch.nn.", "tropbench.")) for layer in model.modules())
+    if not (on_cpu and own_layers and isinstance(model, nn.Sequential) and _plain_type(model) is nn.Sequential):
         return model
     waiting, layers = list(model), []
     while waiting:
@@ -64,9 +60,7 @@ class _Block(nn.Module):
 
     def padded(self, x: Tensor, down: int, right: int) -> Tensor:
         # A last odd row or column of the convolution's output would fall outside every pooling window.
-        odd_row, odd_column = (
-            (size - k + 1) % 2 for size, k in zip(x.shape[2:], self.conv.kernel_size, strict=True)
-        )
+        odd_row, odd_column = ((size - k + 1) % 2 for size, k in zip(x.shape[2:], self.conv.kernel_size, strict=True))
         margins = (right, right - odd_column, down, down - odd_row)
         return _channels_last(F.pad(x, margins) if any(margins) else x)
 
@@ -84,23 +78,17 @@ class _TanhAverage(_Block):
 
     def forward(self, x: Tensor) -> Tensor:
         # Whole cells of padding cost the convolution nothing, where they leave no output to crop.
-        cells = [
-            0 if size % 2 else pad // 2 for size, pad in zip(x.shape[2:], self.conv.padding, strict=True)
-        ]
+        cells = [0 if size % 2 else pad // 2 for size, pad in zip(x.shape[2:], self.conv.padding, strict=True)]
         x = self.padded(x, *(pad - 2 * whole for pad, whole in zip(self.conv.padding, cells, strict=True)))
         # tanh(u) = 2 sigmoid(2u) - 1, and the sigmoid kernel takes a third of the time.
         weight = F.pad(2 * self.conv.weight.flatten(), (1, 0)).take(self.sources).permute(0, 3, 1, 2)
-        folded = F.conv2d(
-            _channels_last(F.pixel_unshuffle(x, 2)), weight, 2 * self.conv.bias.repeat(4), 1, cells
-        )
+        folded = F.conv2d(_channels_last(F.pixel_unshuffle(x, 2)), weight, 2 * self.conv.bias.repeat(4), 1, cells)
         return (folded.sigmoid_().permute(0, 2, 3, 1) @ self.halved_sum).sub_(1).permute(0, 3, 1, 2)
 
 
 class _ReluMax(_Block):
     def forward(self, x: Tensor) -> Tensor:
-        return _SparseBackward.apply(
-            self.padded(x, *self.conv.padding), self.conv.weight, self.conv.bias
-        ).relu()
+        return _SparseBackward.apply(self.padded(x, *self.conv.padding), self.conv.weight, self.conv.bias).relu()
 
 
 _BLOCKS: dict[tuple[type | None, ...], type[_Block]] = {
@@ -122,9 +110,7 @@ class _SparseBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, winners = (
-            tensor.detach().permute(0, 2, 3, 1).contiguous() for tensor in ctx.saved_tensors
-        )
+        x, weight, winners = (tensor.detach().permute(0, 2, 3, 1).contiguous() for tensor in ctx.saved_tensors)
         _, _, width, channels = x.shape
         rows, columns = np.indices(ctx.output_size).reshape(2, -1)
         corners = (rows * width + columns) * channels

@@ -107,9 +107,7 @@ class Trainer:
             for step, batch in enumerate(batches, 1):
                 images = _shifted(self.train.images(batch), self.settings.shift).to(device)
                 loss = F.cross_entropy(self.network(images), self.train.labels[batch].to(device))
-                require(
-                    loss.requires_grad, "the model has no gradient: its output is detached from its weights"
-                )
+                require(loss.requires_grad, "the model has no gradient: its output is detached from its weights")
                 self.optimiser.zero_grad()
                 loss.backward()
                 self.optimiser.step()
@@ -121,9 +119,7 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         groups = {"model": self.model.state_dict(), "best": self.best}
         groups |= {f"adam{index}": moments for index, moments in self.optimiser.state_dict()["state"].items()}
-        return {
-            f"{group}/{key}": value for group, tensors in groups.items() for key, value in tensors.items()
-        }
+        return {f"{group}/{key}": value for group, tensors in groups.items() for key, value in tensors.items()}
 
     def restore(self, state: dict[str, Tensor], history: list[Epoch]) -> None:
         groups: dict[str, dict[str, Tensor]] = {}

@@ -1,6 +1,5 @@
 """The look that all figures share, and how they are saved."""
 
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from tropbench.files import write_atomically
+from tropbench.files import replacing
 
 _STYLE = {
     "axes.spines.top": False,
@@ -26,6 +25,5 @@ def drawing(path: Path, width: float = 6.0, height: float = 4.0) -> Iterator[Fig
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(width, height), dpi=130, layout="constrained")
         yield figure
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="png")
-    write_atomically(path, buffer.getvalue())
+        with replacing(path) as file:
+            figure.savefig(file, format="png")

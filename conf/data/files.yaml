@@ -1,0 +1,2 @@
+# Your own: set data.path.
+name: files

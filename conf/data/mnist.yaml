@@ -1,0 +1,2 @@
+# Bundled with the package.
+name: mnist

@@ -1,0 +1,11 @@
+# @package _global_
+# Tropical against linear tops under the strongest attack, over three trainings.
+command: attack
+n: 200
+
+hydra:
+  sweeper:
+    params:
+      seed: 0,1,2
+      model: modified_lenet5,lenet5
+      top: linear,tropical

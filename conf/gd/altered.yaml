@@ -1,0 +1,2 @@
+# Carlini-Wagner on the thresholded tropical distance.
+name: altered

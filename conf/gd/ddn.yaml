@@ -1,0 +1,2 @@
+# Decoupled direction and norm, the generic baseline.
+name: ddn

@@ -1,0 +1,2 @@
+# The strongest attack here.
+name: facet

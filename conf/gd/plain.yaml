@@ -1,0 +1,2 @@
+# Carlini-Wagner on the real logits.
+name: plain

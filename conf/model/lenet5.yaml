@@ -1,0 +1,2 @@
+# Table 4 of the tropical paper.
+name: lenet5

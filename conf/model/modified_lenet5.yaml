@@ -1,0 +1,2 @@
+# Table 5 of the tropical paper.
+name: modified_lenet5

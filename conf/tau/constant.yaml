@@ -1,0 +1,2 @@
+# One value throughout.
+name: constant

@@ -1,0 +1,2 @@
+# Shrinks every few steps.
+name: decay

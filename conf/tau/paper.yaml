@@ -1,0 +1,2 @@
+# The tropical paper's schedule.
+name: paper

@@ -1,0 +1,2 @@
+# The usual dense layer.
+name: linear

@@ -1,0 +1,2 @@
+# The largest of several linear functions per class.
+name: maxout

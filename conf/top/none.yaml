@@ -1,0 +1,2 @@
+# No top: a custom model is the whole classifier.
+name: none

@@ -1,0 +1,2 @@
+# Minus the tropical distance to a learnt point per class.
+name: tropical

@@ -1,0 +1,5 @@
+import sys
+
+from tropbench.cli import main
+
+sys.exit(main())

@@ -1,0 +1,74 @@
+"""Entry checks of `attack`: each says what was expected and what came."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tropbench.attacks.network import Network
+from tropbench.attacks.problem import Method
+from tropbench.errors import InputError, require, require_range
+
+MAX_STARTS = 1000
+
+
+def require_settings(kappa: float, msp: int) -> None:
+    require_range("kappa", kappa, 0)
+    require_range("msp", msp, 1, MAX_STARTS)
+
+
+def checked_images(images: Any) -> Tensor:
+    images = torch.as_tensor(images).detach()
+    require(images.is_floating_point(), f"images must be floats in [0, 1], got {images.dtype}")
+    require(
+        images.ndim > 1 and images.numel(),
+        f"images must be a batch that is not empty, got {tuple(images.shape)}",
+    )
+    low, high = images.aminmax()
+    require(
+        low >= 0 and high <= 1,
+        f"images must lie in [0, 1], got {low:g} to {high:g}: normalise inside the model",
+    )
+    return images.contiguous()
+
+
+def checked_classes(name: str, classes: Any, logits: Tensor) -> Tensor:
+    """One class per image. A single number stands for all images."""
+    count, known = logits.shape
+    classes = torch.as_tensor(classes, device=logits.device)
+    require(not classes.is_floating_point(), f"{name} must be whole numbers, got {classes.dtype}")
+    require(classes.shape in ((), (count,)), f"{name} must have shape ({count},), got {tuple(classes.shape)}")
+    low, high = classes.long().aminmax()
+    require(
+        low >= 0 and high < known,
+        f"{name} must lie in 0..{known - 1}, the model's classes, got {low}..{high}",
+    )
+    return classes.long().expand(count)
+
+
+def checked_mask(mask: Any, images: Tensor) -> Tensor:
+    """True where a pixel may change."""
+    mask = torch.as_tensor(True if mask is None else mask, device=images.device)
+    require(((mask == 0) | (mask == 1)).all(), "mask must hold only true and false, or 1 and 0")
+    try:
+        return mask.bool().expand_as(images)
+    except RuntimeError:
+        raise InputError(f"mask of shape {tuple(mask.shape)} does not fit images of {tuple(images.shape)}") from None
+
+
+def require_attackable(network: Network, method: Method, images: Tensor) -> None:
+    require(
+        network.centres is not None or not method.needs_tropical_top,
+        f"gd={method.name} needs a model that ends in a tropical layer",
+    )
+    require(
+        gives_gradients(network, images),
+        "the model's gradient is zero everywhere tried, so no gradient attack can judge it: look for rounding",
+    )
+
+
+def gives_gradients(network: Network, images: Tensor) -> bool:
+    # A few images can lie on flat spots of a sound model, so points between them and noise are tried too.
+    noise = torch.rand(32, *images.shape[1:], generator=torch.Generator().manual_seed(0)).to(images)
+    tried = (images[:8], noise.lerp(images[0], 0.5), noise.round())
+    return any(network.has_slope(points).any() for points in tried)

@@ -1,0 +1,56 @@
+"""The pictures of train, attack and audit."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from tropbench.report.canvas import drawing
+
+
+def draw_learning_curve(path: Path, history: Sequence[Mapping[str, float]]) -> None:
+    epochs = range(1, len(history) + 1)
+    with drawing(path, 8, 3) as figure:
+        loss, accuracy = figure.subplots(1, 2)
+        loss.plot(epochs, [epoch["loss"] for epoch in history], marker=".")
+        loss.set(ylabel="training loss", yscale="log")
+        accuracy.plot(epochs, [epoch["validation_accuracy"] for epoch in history], marker=".")
+        accuracy.set(ylabel="validation accuracy")
+        accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+        for axes in (loss, accuracy):
+            axes.set_xlabel("epoch")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            for epoch in epochs[1:]:
+                if history[epoch - 1]["rate"] != history[epoch - 2]["rate"]:
+                    axes.axvline(epoch - 0.5, color="grey", linestyle=":")
+
+
+def draw_examples(
+    path: Path, originals: np.ndarray, images: np.ndarray, before: Sequence[str], after: Sequence[str]
+) -> None:
+    """Originals above their adversarial images and the change. Images are (count, channels, height, width)."""
+    changes = images - originals
+    with drawing(path, 0.4 + 0.95 * len(images), 3.4) as figure:
+        grid = figure.subplots(3, len(images), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+        for column, (original, image, change) in enumerate(zip(originals, images, changes, strict=True)):
+            amplified = 0.5 + change / (2 * max(np.abs(change).max(), 1e-12))
+            titles = (before[column], after[column], f"L2 {np.linalg.norm(change):.2f}")
+            for axes, picture, title in zip(grid[:, column], (original, image, amplified), titles, strict=True):
+                axes.imshow(picture.transpose(1, 2, 0), cmap="gray", vmin=0, vmax=1)
+                axes.set_title(title[:14], fontsize=9)
+        for axes, label in zip(grid[:, 0], ("original", "adversarial", "change"), strict=True):
+            axes.set_ylabel(label)
+
+
+def draw_robustness(path: Path, distances: Mapping[str, np.ndarray], images: int, reach: float) -> None:
+    """Robust accuracy against radius. `images` counts the misclassified ones too; the first curve is the envelope."""
+    radii = np.linspace(0, reach, 400)
+    with drawing(path, 6.5, 4) as figure:
+        axes = figure.subplots()
+        for index, (label, l2) in enumerate(distances.items()):
+            style = {"linewidth": 1.2} if index else {"linewidth": 4, "color": "black", "alpha": 0.3}
+            axes.plot(radii, (l2[:, None] > radii).sum(0) / images, label=label, **style)
+        axes.set(xlabel="L2 radius", ylabel="robust accuracy", xlim=(0, reach), ylim=(0, 1.02))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        figure.legend(loc="outside right upper")

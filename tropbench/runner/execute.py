@@ -1,0 +1,71 @@
+"""Running one job in this process and saving what it gives."""
+
+import os
+import platform
+import sys
+import time
+import traceback
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tropbench import __version__
+from tropbench.commands.base import Context, Outcome
+from tropbench.errors import Inapplicable, InputError, first_line
+from tropbench.files import write_atomically
+from tropbench.report.results import FAILURE, RESULT, Failure, Part, Result, load_outcome, save_failure, save_result
+from tropbench.report.sweep_table import sweep_table
+from tropbench.runner.compose import command_module
+from tropbench.runner.console import Terminal
+from tropbench.runner.plan import Job
+
+_LIBRARIES = ("torch", "torchvision", "numpy", "scipy", "numba", "gudhi")
+
+
+def execute(job: Job, folder: Path, invocation: str, terminal: Terminal) -> None:
+    """A job that has its result already is left alone."""
+    if (folder / RESULT).exists() and not job.only_gathers:
+        return
+    if job.inapplicable:
+        raise Inapplicable(job.inapplicable)
+    parts = [Part(part.folder, part.varied, load_outcome(folder / part.folder)) for part in job.parts]
+    with terminal.progress() as progress:
+        context = Context(folder, terminal.say, progress, parts)
+        outcome = _gather(job, parts) if job.is_sweep else command_module(job.command).run(job.settings, context)
+    shown = [part.folder for part in parts if job.only_gathers]
+    save_result(folder, Result(job.command, invocation, job.config(), _environment(), **vars(outcome), parts=shown))
+
+
+def attempt(job: Job, folder: Path, invocation: str, terminal: Terminal) -> None:
+    """Execute a part of a larger run. Its failure is saved, so that the other parts go on."""
+    (folder / FAILURE).unlink(missing_ok=True)
+    try:
+        execute(job, folder, invocation, terminal)
+    except Inapplicable as error:
+        save_failure(folder, Failure("inapplicable", str(error)))
+    except InputError as error:
+        save_failure(folder, Failure("bad input", str(error)))
+    except Exception as error:
+        save_failure(folder, Failure("error", f"{type(error).__name__}: {first_line(error)}"))
+        write_atomically(folder / "traceback.txt", traceback.format_exc())
+
+
+def _gather(job: Job, parts: list[Part]) -> Outcome:
+    jobs = [
+        {"folder": part.folder, "varied": part.varied}
+        | ({"metrics": part.outcome.metrics} if isinstance(part.outcome, Result) else {"failure": asdict(part.outcome)})
+        for part in parts
+    ]
+    return Outcome({"jobs": jobs}, [sweep_table(job.command, parts)])
+
+
+def _environment() -> dict[str, Any]:
+    environment: dict[str, Any] = {"tropbench": __version__, "python": platform.python_version()}
+    environment |= {name: version(name) for name in _LIBRARIES if name in sys.modules}
+    environment |= {"system": f"{platform.system()} {platform.machine()}", "cores": os.cpu_count()}
+    if torch := sys.modules.get("torch"):
+        environment["threads"] = torch.get_num_threads()
+        if torch.cuda.is_initialized():
+            environment["gpu"] = torch.cuda.get_device_name()
+    return environment | {"finished": time.strftime("%Y-%m-%dT%H:%M:%S%z")}

@@ -1,0 +1,84 @@
+"""One command line, from its words to its printed result."""
+
+import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from tropbench.errors import InputError, Unfinished, require
+from tropbench.report.results import Failure, load_outcome, load_result
+from tropbench.runner import overrides
+from tropbench.runner.console import Terminal, show
+from tropbench.runner.execute import attempt, execute
+from tropbench.runner.folders import claimed
+from tropbench.runner.launch import Launcher
+from tropbench.runner.plan import Job, plan
+from tropbench.settings import as_dict
+
+
+def run_command(command: str, words: list[str], multirun: bool, cfg: str | None) -> None:
+    require(cfg in (None, "job"), f"--cfg takes only job, got {cfg}")
+    given = overrides.parse(words)
+    for_hydra = {key: given.pop(key) for key in list(given) if key.lstrip("+").startswith(("hydra.", "hydra/"))}
+    launcher = Launcher(for_hydra)
+    root = plan(command, given, multirun)
+    if cfg:
+        jobs = root.parts if root.is_sweep else [root]
+        print("---\n".join(OmegaConf.to_yaml(as_dict(job.settings)) for job in jobs), end="")
+        return
+    invocation = shlex.join(["tropbench", command, *["-m"] * multirun, *words])
+    with claimed(root) as folder, _stoppable(folder):
+        _run_parts(root, folder, invocation, launcher)
+        if root.only_gathers or launcher.is_inline:
+            execute(root, folder, invocation, Terminal())
+        if not isinstance(load_outcome(folder), Failure):
+            show(load_result(folder), folder)
+        _require_no_failure(root, folder)
+
+
+def _run_parts(root: Job, folder: Path, invocation: str, launcher: Launcher) -> None:
+    """Undivided jobs first, then those that merge shards, then those that only gather results."""
+    jobs = [(path, job) for path, job in root.walk() if path or not (launcher.is_inline or job.only_gathers)]
+
+    def run(path: str, job: Job) -> None:
+        terminal = Terminal(f"[{path}] " if path else "", shared=not launcher.is_inline)
+        if path and not job.inapplicable:
+            terminal.say(" ".join([job.command, *(f"{key}={value}" for key, value in job.varied.items())]))
+        attempt(job, folder / path, invocation, terminal)
+
+    for merging in (False, True):
+        wave = [(path, job) for path, job in jobs if bool(job.parts) == merging and not job.only_gathers]
+        launcher.run([partial(run, path, job) for path, job in wave], folder)
+    for path, job in jobs:
+        if job.only_gathers:
+            run(path, job)
+
+
+def _require_no_failure(root: Job, folder: Path) -> None:
+    outcomes = {path: load_outcome(folder / path) for path, job in root.walk() if not job.only_gathers}
+    failures = {path: f for path, f in outcomes.items() if isinstance(f, Failure) and f.kind != "inapplicable"}
+    if "" in outcomes:
+        # The merging job redoes what a shard missed, so only its own outcome counts.
+        own = outcomes[""]
+        failures = {"": own} if isinstance(own, Failure) else {}
+    if not failures:
+        return
+    path, first = next(iter(failures.items()))
+    message = f"{len(failures)} of {len(outcomes)} jobs failed; job {path}: {first.cause}" if path else first.cause
+    raise Unfinished(message) if any(f.kind == "error" for f in failures.values()) else InputError(message)
+
+
+@contextmanager
+def _stoppable(folder: Path) -> Iterator[None]:
+    """A scheduler's SIGTERM unwinds as Ctrl-C does, which also stops the launcher's workers."""
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Unfinished(f"interrupted: to finish, add resume=true out={shlex.quote(str(folder))}") from None
+    finally:
+        signal.signal(signal.SIGTERM, usual)

@@ -1,0 +1,55 @@
+"""The user's KEY=VALUE words, read with Hydra's grammar but without its traps."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from tropbench.errors import InputError, require
+
+MAX_JOBS = 1000
+
+_POINTS_AND_FOLDERS = ("out", "store", "point", "origin", "data.cache")
+_SWEPT_TEXT = ("checkpoint", "images", "fitted", "data.path", "model.weights", "model.factory")
+TEXT_KEYS = _POINTS_AND_FOLDERS + _SWEPT_TEXT
+"""Taken as typed. Hydra's grammar would reject accents, ~ and =, and read 2024_01 as a number."""
+
+
+def parse(words: Iterable[str]) -> dict[str, str]:
+    overrides: dict[str, str] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        # The dataclasses decide which keys exist, so Hydra's + for a new key makes no difference.
+        key = key if key.lstrip("+").startswith("hydra") else key.lstrip("+")
+        require(equals and key, f"expected KEY=VALUE, got {word!r}")
+        require(key not in overrides, f"{key} is given twice")
+        overrides[key] = value
+    return overrides
+
+
+def expand(overrides: Mapping[str, str], multirun: bool) -> list[tuple[dict[str, str], dict[str, str]]]:
+    """For each job of the sweep: its overrides, and those of them that vary."""
+    choices = {key: _choices(key, value, multirun) for key, value in overrides.items()}
+    varying = [key for key, values in choices.items() if len(values) > 1]
+    for key in varying:
+        require(multirun, f"{key}={overrides[key]} has several values: add -m to sweep, or write a list as [1,2]")
+        require(len(set(choices[key])) == len(choices[key]), f"{key}={overrides[key]} repeats a value")
+    require(math.prod(map(len, choices.values())) <= MAX_JOBS, f"a sweep is limited to {MAX_JOBS:,} jobs")
+    jobs = (dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
+    return [(job, {key: job[key] for key in varying}) for job in jobs]
+
+
+def _choices(key: str, value: str, multirun: bool) -> list[str]:
+    if key in TEXT_KEYS:
+        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+            return [value[1:-1]]  # Quoted for Hydra, out of habit.
+        return value.split(",") if multirun and key in _SWEPT_TEXT else [value]
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={value}")
+        if not override.is_sweep_override():
+            return [value]
+        return list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+    except HydraException:
+        raise InputError(f"cannot read {key}={value}") from None
