@@ -4,15 +4,13 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tropbench.errors import InputError
 from tropbench.geometry import Bisector, count_pieces, pieces
 from tropbench.geometry.chart import corners, from_chart
 from tropbench.geometry.coordinates import as_text, parse_point
-
-quick = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 
 
 @st.composite
@@ -26,7 +24,6 @@ def slack(constraint, x):
     return sum(factor * x[index] for index, factor in constraint.terms.items()) - constraint.constant
 
 
-@quick
 @given(bisectors())
 def test_each_point_solves_its_system_exactly(bisector):
     for piece in bisector.pieces():
@@ -37,7 +34,6 @@ def test_each_point_solves_its_system_exactly(bisector):
         assert min(slack(each, piece.point) for each in bisector.inequalities(piece.indices)) >= 0
 
 
-@quick
 @given(bisectors(largest=4))
 def test_dimension_and_maximality_agree_with_the_vertices(bisector):
     found = bisector.pieces()
@@ -55,7 +51,6 @@ def test_dimension_and_maximality_agree_with_the_vertices(bisector):
         assert piece.maximal == (containing == [piece.indices])
 
 
-@quick
 @given(bisectors())
 def test_reflection_in_the_midpoint_pairs_the_pieces(bisector):
     for piece in bisector.pieces():
@@ -78,7 +73,6 @@ def test_typed_decimals_are_exact_and_floats_are_what_they_hold():
     assert count_pieces(parse_point("(0,1e-999,1e999)")) == 5
 
 
-@quick
 @given(st.lists(st.fractions(-(10**20), 10**20, max_denominator=10**9), min_size=2, max_size=4))
 def test_written_numbers_read_back(numbers):
     assert list(parse_point(",".join(map(as_text, numbers)))) == numbers

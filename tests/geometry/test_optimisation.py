@@ -41,12 +41,8 @@ def test_the_field_is_the_gradient_of_the_attacks_objective(penalty):
         return cost + max(0, length(x - target) - length(x - source))
 
     points = np.random.default_rng(0).uniform(-3, 3, (200, 2))
-    slopes = [
-        [(objective(x + step) - objective(x - step)) / 2e-7 for step in 1e-7 * np.eye(2)] for x in points
-    ]
-    assert attack_gradient(points, start, (target, source), penalty) == pytest.approx(
-        np.array(slopes), abs=1e-5
-    )
+    slopes = [[(objective(x + step) - objective(x - step)) / 2e-7 for step in 1e-7 * np.eye(2)] for x in points]
+    assert attack_gradient(points, start, (target, source), penalty) == pytest.approx(np.array(slopes), abs=1e-5)
 
 
 def test_a_threshold_below_the_minimum_calms_the_oscillation():

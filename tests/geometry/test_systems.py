@@ -5,13 +5,12 @@ from math import comb
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tropbench.geometry import count_pieces, generic_count, pieces, upper_bound
 from tropbench.geometry.linear_programs import pieces_by_lp
 
-quick = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 any_points = st.lists(st.integers(-4, 4), min_size=2, max_size=7).filter(lambda b: len(set(b)) > 1)
 generic_points = st.lists(st.integers(-999, 999), min_size=2, max_size=7, unique=True).filter(
     lambda b: (min(b) + max(b)) / 2 not in b
@@ -41,13 +40,11 @@ def test_linear_programs_find_the_same_pieces_despite_ties(b):
     assert list(pieces_by_lp(b)) == list(pieces(b))
 
 
-@quick
 @given(any_points)
 def test_the_count_is_the_length_of_the_listing(b):
     assert count_pieces(b) == len(list(pieces(b)))
 
 
-@quick
 @given(generic_points)
 def test_a_generic_count_is_odd_bounded_and_given_by_the_formula(b):
     count = len(list(pieces(b)))
@@ -63,7 +60,6 @@ def test_the_papers_bound_is_reached_in_every_dimension(d):
     assert count_pieces([*range(d), 3 * d]) == upper_bound(d + 1) == bound
 
 
-@quick
 @given(any_points)
 def test_theorem_3_7_and_the_pairing_of_lemma_3_5(b):
     found = set(pieces(b))
@@ -74,7 +70,6 @@ def test_theorem_3_7_and_the_pairing_of_lemma_3_5(b):
         assert (m, k, j, i) in found
 
 
-@quick
 @given(generic_points)
 def test_theorem_3_7_excludes_one_of_two_systems(b):
     found, low, high = set(pieces(b)), b.index(min(b)), b.index(max(b))

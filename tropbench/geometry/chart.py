@@ -39,14 +39,10 @@ def corners(bisector: Bisector, system: System, reach: float) -> np.ndarray:
     i, j, *_ = system
     near = bisector.origin[j] - bisector.origin[i] - Fraction(reach) * bisector.distance
     equation = bisector.equation(system)
-    opposite = Constraint(
-        {index: -factor for index, factor in equation.terms.items()}, "=", -equation.constant
-    )
+    opposite = Constraint({index: -factor for index, factor in equation.terms.items()}, "=", -equation.constant)
     # Read as ≥, the equation and its opposite are two inequalities like the others.
     constraints = [*bisector.inequalities(system), Constraint({j: 1, i: -1}, ">=", near), equation, opposite]
-    matrix = np.array(
-        [[each.terms.get(index, 0) for index in range(bisector.dim - 1)] for each in constraints]
-    )
+    matrix = np.array([[each.terms.get(index, 0) for index in range(bisector.dim - 1)] for each in constraints])
     constants = np.array([float(each.constant / bisector.distance) for each in constraints])
 
     tight = np.array(list(combinations(range(len(constraints)), bisector.dim - 1)))

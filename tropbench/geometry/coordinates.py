@@ -37,9 +37,11 @@ def _parse_number(word: str, name: str) -> Fraction:
 def as_text(number: Fraction) -> str:
     """A decimal where that is exact, otherwise a fraction. `parse_point` reads both."""
     try:
-        return f"{_SHORT_DECIMALS.divide(number.numerator, number.denominator):g}"
+        quotient = _SHORT_DECIMALS.divide(number.numerator, number.denominator)
     except decimal.Inexact:
         return str(number)
+    # Normalising drops the zeros of 1.000e+999, but would also turn 10 into 1e+1.
+    return f"{_SHORT_DECIMALS.normalize(quotient) if quotient.adjusted() > 20 else quotient:g}"
 
 
 def exact_point(coordinates: Coordinates, name: str = "point") -> Point:

@@ -25,9 +25,7 @@ def attack_gradient(
     The source is the class centre nearer to the start, and the target is the other.
     """
     x, start = from_chart(x), from_chart(start)
-    source, target = sorted(
-        map(from_chart, centres), key=lambda centre: float(tropical_distance(start, centre))
-    )
+    source, target = sorted(map(from_chart, centres), key=lambda centre: float(tropical_distance(start, centre)))
     if penalty == "L2":
         length = np.linalg.norm(x - start, axis=-1, keepdims=True)
         gradient = (x - start) / np.where(length > 0, length, 1)

@@ -33,8 +33,7 @@ def require_clear_ties(b: Coordinates) -> None:
     gap = min(high - low for low, high in pairwise(sorted({*values, midrange(values)})))
     require(
         gap / (max(values) - min(values)) > 100 * _TOLERANCE,
-        f"method lp cannot resolve a gap below {100 * _TOLERANCE:g} of the point's range: "
-        "leave the method out",
+        f"method lp cannot resolve a gap below {100 * _TOLERANCE:g} of the point's range: leave the method out",
     )
 
 
@@ -48,8 +47,7 @@ def pieces_by_lp(b: Coordinates, progress: Progress = silent) -> Iterator[System
     point = np.array([(value - low) / spread for value in values])
     unit = np.eye(dim)
     between = {
-        (top, bottom): np.vstack([unit - unit[top], unit[bottom] - unit])
-        for top, bottom in permutations(range(dim), 2)
+        (top, bottom): np.vstack([unit - unit[top], unit[bottom] - unit]) for top, bottom in permutations(range(dim), 2)
     }
     for done, (i, j, k, l) in enumerate(all_systems(dim), start=1):  # noqa: E741
         result = linprog(

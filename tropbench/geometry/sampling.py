@@ -46,9 +46,7 @@ def _count_by_formula(points: np.ndarray) -> Counter[int]:
     dim = len(columns)
     below = (2 * columns < columns.min(axis=0) + columns.max(axis=0)).sum(axis=0)
     smaller_side = np.bincount(np.minimum(below, dim - below))
-    return Counter(
-        {generic_count(dim, side): int(smaller_side[side]) for side in smaller_side.nonzero()[0].tolist()}
-    )
+    return Counter({generic_count(dim, side): int(smaller_side[side]) for side in smaller_side.nonzero()[0].tolist()})
 
 
 def _count_by_lp(points: np.ndarray) -> Counter[int]:

@@ -1,0 +1,2 @@
+# Keys and their defaults are in tropbench/commands/bisector.py; `tropbench bisector --cfg job` prints them.
+defaults: [_self_, {experiment: null}]

@@ -1,0 +1,169 @@
+"""tropbench bisector checkpoint=PATH: the bisectors between classes, and where their weights lie."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from tropbench.commands.base import Context, Outcome
+from tropbench.commands.bisector_listing import MAX_TABLE_ROWS
+from tropbench.errors import require, require_range
+from tropbench.geometry import Bisector, upper_bound
+from tropbench.geometry.distance import tropical_distance
+from tropbench.geometry.fermat_weber import fermat_weber_point, summed_distance
+from tropbench.models import Checkpoint, Custom, TropicalLayer, load_checkpoint, logits_of
+from tropbench.models.checkpoints import read_header
+from tropbench.report.bisector_plots import draw_distances
+from tropbench.report.results import Headline
+from tropbench.report.tables import DASH, Table, number
+
+MAX_CLASSES = 1000
+MAX_FEATURES_PER_PROGRAM = 2_000_000
+
+
+@dataclass(frozen=True)
+class Pair:
+    """`pieces` is None where the two weights are the same point."""
+
+    classes: tuple[int, int]
+    distance: float
+    pieces: int | None
+    generic: bool
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Summed distances from a class's features: to its initial and trained weight, and the least possible."""
+
+    label: int
+    images: int
+    initial: float
+    trained: float
+    optimum: float
+
+    @property
+    def ratio(self) -> float:
+        return self.trained / self.optimum if self.optimum else math.nan
+
+
+def run(path: Path, factory: str | None, per_class: int, seed: int, context: Context) -> Outcome:
+    checkpoint = _load(path, factory)
+    weights = _weights(checkpoint.model, path)
+    require(len(weights) <= MAX_CLASSES, f"checkpoint has {len(weights):,} classes; the limit is {MAX_CLASSES:,}")
+    dim = weights.shape[1]
+    require_range(f"per_class, with {dim:,} features,", per_class, 1, MAX_FEATURES_PER_PROGRAM // dim)
+    initial = _weights(checkpoint.blueprint.build(checkpoint.shape, checkpoint.classes), path)
+
+    fits = []
+    for label, features in _features_by_class(checkpoint, per_class, seed):
+        centres = initial[label], weights[label], fermat_weber_point(features)
+        fits.append(Fit(label, len(features), *(summed_distance(features, centre) for centre in centres)))
+        context.progress("Fermat-Weber points", label + 1, len(weights))
+    distances = np.array([tropical_distance(weights, weight) for weight in weights])
+    pairs = [_pair(weights, distances, classes) for classes in combinations(range(len(weights)), 2)]
+    pairs.sort(key=lambda pair: pair.distance)
+    draw_distances(context.folder / "distances.png", distances)
+
+    optimum = sum(fit.optimum for fit in fits)
+    ratio = sum(fit.trained for fit in fits) / optimum if optimum else math.nan
+    metrics = {
+        "dim": dim,
+        "bound": upper_bound(dim),
+        "pairs": [asdict(pair) for pair in pairs],
+        "fermat_weber": [asdict(fit) | {"ratio": fit.ratio} for fit in fits],
+        "fermat_weber_ratio": ratio,
+    }
+    return Outcome(
+        metrics,
+        [_pair_table(pairs, dim), _fit_table(fits)],
+        {"distances.png": "The tropical distance between the weights of each pair of classes"},
+        f"Classes {pairs[0].classes} are closest: their logits differ by at most {pairs[0].distance:.3f}. "
+        f"The summed distance to the weights is {number(ratio)} times that to Fermat-Weber points.",
+        [Headline("Least distance", pairs[0].distance), Headline("Fermat-Weber ratio", ratio)],
+    )
+
+
+def _load(path: Path, factory: str | None) -> Checkpoint:
+    stored = read_header(path).blueprint.model
+    if not isinstance(stored, Custom):
+        require(factory is None, f"factory is for custom models, but {path} holds a {stored.name}")
+        return load_checkpoint(path)
+    # Code is imported only when the user names it, never because a file does.
+    require(factory, f"{path} holds a custom model: add factory={stored.factory}")
+    custom = Custom(factory or "")
+    checkpoint = load_checkpoint(path, custom)
+    return replace(checkpoint, blueprint=replace(checkpoint.blueprint, model=custom))
+
+
+def _weights(model: nn.Module, path: Path) -> np.ndarray:
+    top = model[-1] if isinstance(model, nn.Sequential) else model
+    require(
+        isinstance(top, TropicalLayer),
+        f"{path} ends in a {type(top).__name__}, but bisectors need top=tropical",
+    )
+    weights = top.get_parameter("weight").detach().double().numpy()
+    require(np.isfinite(weights).all(), f"{path} has weights that are not finite")
+    return weights
+
+
+def _features_by_class(checkpoint: Checkpoint, per_class: int, seed: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The inputs of the top layer on a sample of each class's training images, if it has any."""
+    dataset = checkpoint.blueprint.data.load()
+    require(
+        (dataset.shape, dataset.classes) == (checkpoint.shape, checkpoint.classes),
+        f"the data that {checkpoint.path} was trained on has changed its shape or its classes",
+    )
+    split, _ = checkpoint.blueprint.train.divide(dataset.train)
+    base = nn.Sequential(*list(checkpoint.model.children())[:-1])
+    labels, generator = split.labels.numpy(), np.random.default_rng(seed)
+    for label in np.unique(labels).tolist():
+        chosen = generator.permutation(np.flatnonzero(labels == label))[:per_class]
+        features = logits_of(base, split.images(chosen)).double().numpy()
+        require(np.isfinite(features).all(), f"{checkpoint.path} gives features that are not finite")
+        yield label, features
+
+
+def _pair(weights: np.ndarray, distances: np.ndarray, classes: tuple[int, int]) -> Pair:
+    if distances[classes] == 0:
+        return Pair(classes, 0.0, None, generic=False)
+    bisector = Bisector(*weights[list(classes)])
+    return Pair(classes, float(distances[classes]), bisector.count, generic=not bisector.degeneracies())
+
+
+def _pair_table(pairs: Sequence[Pair], dim: int) -> Table:
+    rows = [
+        [
+            *map(str, pair.classes),
+            number(pair.distance),
+            str(pair.pieces or DASH),
+            "yes" if pair.generic else "no",
+        ]
+        for pair in pairs[:MAX_TABLE_ROWS]
+    ]
+    shown = f" result.json has all {len(pairs):,} pairs." if len(rows) < len(pairs) else ""
+    return Table(
+        "pairs",
+        "Pairs of classes, closest first",
+        ["Class", "Other class", "Tropical distance", "Pieces", "Generic"],
+        rows,
+        f"The distance caps the gap between the two logits. With {dim} features, "
+        f"a generic bisector has at most {upper_bound(dim)} pieces.{shown}",
+    )
+
+
+def _fit_table(fits: Sequence[Fit]) -> Table:
+    rows = [
+        [str(fit.label), str(fit.images), *map(number, (fit.initial, fit.trained, fit.optimum, fit.ratio))]
+        for fit in fits
+    ]
+    return Table(
+        "fermat_weber",
+        "Summed tropical distance from each class's training features",
+        ["Class", "Images", "To the initial weight", "To the trained weight", "Optimum", "Trained / optimum"],
+        rows,
+        "A ratio of 1 means that the weight is a Fermat-Weber point. All columns use the trained features.",
+    )
