@@ -1,11 +1,135 @@
-"""The facet attack."""
+"""The facet attack: races several routes to the decision boundary, and slides along it to the nearest point."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tropbench.attacks.problem import Method
+import torch
+from torch import Tensor
+
+from tropbench.attacks.network import Outputs
+from tropbench.attacks.problem import Method, Problem
+from tropbench.attacks.routes import FREE, Routes, choose_routes, shortfall
+from tropbench.errors import require_range
+
+LEAST_EFFORT, MOST_EFFORT = 0.01, 200
+
+_RACE = ((10, 7), (5, 8), (3, 12), (1, 68))
+"""Routes per image, and steps, in each heat at effort 1. Both grow with the root of the effort."""
+_FREE_ROUTES = 9
+_MOST_CLASSES = 128
+_RETRIES = (3, 9)
+"""Multiples of the effort, spent only on images that have no success yet."""
+
+# From the first step to the last, these fall geometrically.
+_SHRINK = (0.9, 0.03)
+_TEMPERATURE = (0.12, 0.003)
+_RELU_SOFTNESS = 0.5
+_GROWTH, _LEAST_REACH = 0.25, 0.5
+_JITTER = 0.25
+_BISECTIONS = 4
+_PINNED_UNTIL = 0.5
 
 
 @dataclass(frozen=True)
 class Facet(Method):
     name = "facet"
     effort: float = 1.0
+    """About 220 passes per image for each unit."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("effort", self.effort, LEAST_EFFORT, MOST_EFFORT)
+
+    def search(self, problem: Problem, starts: Tensor) -> Iterator[float]:
+        yield from _race(problem, starts, self.effort)
+        for factor in _RETRIES:
+            if (failed := problem.ledger.l2[problem.images].isinf()).any():
+                effort = min(factor * max(self.effort, 0.5), MOST_EFFORT)
+                yield from (1.0 for _ in _race(problem[failed], starts[failed], effort))
+        _bisect(problem[problem.ledger.l2[problem.images].isfinite()])
+
+
+def _race(problem: Problem, starts: Tensor, effort: float) -> Iterator[float]:
+    """Each heat takes some steps on every route, and only the routes that look nearest go on."""
+    heats = [(max(1, round(routes * effort**0.5)), max(2, round(steps * effort**0.5))) for routes, steps in _RACE]
+    outputs = problem.forward(problem.originals)
+    rivals = 1 if problem.goal.targeted else outputs.logits.shape[1] - 1
+    free = min(rivals, max(_FREE_ROUTES, heats[0][0] // 2), heats[0][0])
+    extra = heats[0][0] - free
+    if rivals > _FREE_ROUTES:
+        # The order of the logits is a poor guide among many classes, so each gets a step to show its distance.
+        free = min(rivals, max(free, round(_MOST_CLASSES * effort)))
+        heats.insert(0, (free + extra, 1))
+    routes = choose_routes(problem, outputs, free, extra)
+    changes = (starts - problem.originals)[:, None].repeat(1, free + extra, 1)
+    changes[:, free:] += _JITTER * problem.directions(extra) * (routes.pair[:, free:, :1] == FREE)
+
+    images = torch.arange(len(problem), device=starts.device)[:, None]
+    estimates = torch.zeros_like(changes[:, :, 0])
+    steps_in_all, passes_in_all = sum(steps for _, steps in heats), len(problem) * sum(a * b for a, b in heats)
+    step = passes = 0
+    for count, steps in heats:
+        kept = images, estimates.argsort(dim=1, stable=True)[:, :count]
+        routes, changes, estimates = routes[kept], changes[kept], estimates[kept]
+        # A few images at a time, so that their routes stay in the processor's cache.
+        for group in images[:, 0].split(max(1, problem.network.rows // count)):
+            rows = group.repeat_interleave(count), torch.arange(count, device=starts.device).repeat(len(group))
+            slide = _Slide(problem[rows[0]], routes[rows], changes[rows])
+            for own_step in range(step, step + steps):
+                slide.step(own_step / (steps_in_all - 1))
+                passes += len(rows[0])
+                yield passes / passes_in_all
+            changes[rows], estimates[rows] = slide.change, slide.estimate
+        step += steps
+
+
+class _Slide:
+    """Each step pulls a point towards its original, then puts it back on the linearised boundary."""
+
+    def __init__(self, problem: Problem, routes: Routes, change: Tensor) -> None:
+        self.problem, self.routes = problem, routes
+        self.low, self.high = problem.low - problem.originals, problem.high - problem.originals
+        self.change = change.clamp(self.low, self.high)
+        self.overshoot = torch.zeros_like(problem.goal.lead)
+        self.estimate = torch.full_like(self.overshoot, torch.inf)
+        """Of the distance at which each route meets the boundary."""
+
+    def step(self, time: float) -> None:
+        shrink, temperature = (first * (last / first) ** time for first, last in (_SHRINK, _TEMPERATURE))
+        self.problem.network.soften_relus(_RELU_SOFTNESS * max(0, 1 - 2 * time))
+
+        def objective(outputs: Outputs, rows: slice) -> Tensor:
+            return shortfall(self.problem[rows], self.routes[rows], outputs, temperature, time < _PINNED_UNTIL)
+
+        found = self.problem.evaluate(self.problem.originals + self.change, objective)
+        steepness = found.gradient.norm(dim=1).clamp(min=1e-30)
+        normal, beyond = found.gradient.div_(steepness[:, None]), found.value / steepness
+        length = self.change.norm(dim=1)
+        # At an edge between facets every step lands just outside the other one, so a miss widens the aim.
+        self.overshoot = (self.overshoot + torch.where(found.value > 0, 0.02, -0.02)).clamp(min=0)
+        drop = beyond + shrink * (self.overshoot * length - torch.linalg.vecdot(normal, self.change))
+        reach = ((shrink + _GROWTH) * length).clamp(min=_LEAST_REACH)
+        self.change, slope = self._descend((1 - shrink) * self.change, normal, drop, reach)
+        estimate = length + (beyond / slope).maximum(-length / 2)
+        self.estimate = estimate.where(self.estimate.isinf(), (self.estimate + estimate) / 2)
+
+    def _descend(self, start: Tensor, normal: Tensor, drop: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+        """The point of the pixel box nearest `start` that lies `drop` lower along `normal`, and the slope there."""
+        stride = drop.abs().clamp(1e-6, 1e3).minimum(reach).copysign(drop)
+        for _ in range(2):
+            # Clipped pixels take up none of the stride, so it is lengthened by the share that they wasted.
+            moved = torch.addcmul(start, normal, stride[:, None], value=-1).clamp_(self.low, self.high)
+            slope = (torch.linalg.vecdot(normal, moved.neg_().add_(start)) / stride).clamp(1e-6, 1).sqrt()
+            stride = (drop.abs() / slope).clamp(min=1e-6).minimum(reach).copysign(drop) / slope
+        return torch.addcmul(start, normal, stride[:, None], value=-1).clamp_(self.low, self.high), slope
+
+
+def _bisect(problem: Problem) -> None:
+    """Take back what the best point went past the boundary."""
+    if not len(problem):
+        return
+    best = problem.ledger.points[problem.images]
+    share, step = torch.ones_like(problem.goal.lead), 0.004
+    for _ in range(_BISECTIONS):
+        outputs = problem.forward(problem.originals.lerp(best, (share - step)[:, None]))
+        share, step = share - step * (problem.goal.margin(outputs.logits) < 0), step / 3

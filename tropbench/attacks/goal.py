@@ -36,7 +36,7 @@ class Goal:
 def rounding_allowance(logits: Tensor) -> Tensor:
     """Per image, more than the logits move when the batch size or the kernels change."""
     spread = logits.amax(1) - logits.amin(1)
-    return 1e-5 * spread + 4 * torch.finfo(logits.dtype).eps * logits.abs().amax(1)
+    return 3e-6 * spread + 4 * torch.finfo(logits.dtype).eps * logits.abs().amax(1)
 
 
 def require_reachable(goal: Goal, kappa: float, centres: Tensor, scale: float) -> None:

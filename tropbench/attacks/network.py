@@ -42,6 +42,12 @@ class Network:
         self._find_tropical_layer(probe)
         if like.ndim == 4:
             self._model = with_shortcuts(self._model)
+        self._relus = _replace_relus(self._model)
+
+    def soften_relus(self, softness: float) -> None:
+        """Let gradients through ReLUs that are nearly active. The outputs stay exact."""
+        for relu in self._relus:
+            relu.softness = softness
 
     def __call__(self, points: Tensor) -> Outputs:
         # The copy keeps a model that normalises in place from changing the points.
@@ -91,6 +97,34 @@ class Network:
 
     def _remember(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         self._seen = (inputs[0], output)
+
+
+class _SoftRelu(nn.Module):
+    """A ReLU with a sigmoid for its derivative, as wide as `softness` times the spread of the image's activations."""
+
+    softness = 0.0
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.softness and x.requires_grad and x[0].numel() > 1):
+            return x.relu()
+        fixed = x.detach()
+        width = (self.softness / 2 * fixed.square().mean(tuple(range(1, x.ndim)), keepdim=True).sqrt()).clamp(min=1e-30)
+        return torch.addcmul(fixed.relu(), x - fixed, (fixed / width).sigmoid_())
+
+
+def _replace_relus(model: nn.Module) -> list[_SoftRelu]:
+    """A ReLU that works in place may be called for that effect, unless it stands in a Sequential."""
+    relus = []
+    for parent in list(model.modules()):
+        for name, layer in list(parent._modules.items()):
+            if (
+                type(layer) is nn.ReLU
+                and not layer._forward_hooks
+                and (not layer.inplace or type(parent) is nn.Sequential)
+            ):
+                relus.append(_SoftRelu())
+                setattr(parent, name, relus[-1])
+    return relus
 
 
 def _is_hookable_leaf(layer: nn.Module) -> bool:

@@ -72,6 +72,12 @@ class Problem:
     def clip(self, points: Tensor) -> Tensor:
         return points.clamp(self.low, self.high)
 
+    def directions(self, count: int) -> Tensor:
+        """(rows, count, pixels): uniform on the unit sphere of each row's free pixels, from the row's own seed."""
+        generators = (torch.Generator().manual_seed(seed) for seed in self.seeds.tolist())
+        noise = torch.stack([torch.randn(count, self.low.shape[1], generator=generator) for generator in generators])
+        return torch.nn.functional.normalize(noise.to(self.low) * (self.high > self.low)[:, None], dim=2)
+
     def evaluate(self, points: Tensor, objective: Objective | None = None) -> Evaluation:
         """One forward and backward pass at points within the pixel range. The objective defaults to the margin."""
         parts = []

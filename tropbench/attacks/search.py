@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from tropbench import __version__
 from tropbench.attacks.goal import Goal, rounding_allowance
 from tropbench.attacks.network import Network
-from tropbench.attacks.problem import Ledger, Method, Problem, unit
+from tropbench.attacks.problem import Ledger, Method, Problem
 from tropbench.data.dataset import digest_of
 from tropbench.errors import reading
 from tropbench.files import write_arrays
 from tropbench.settings import fingerprint
 
-_ALLOWANCES = 4
+_ALLOWANCES = 3
 """A search aims this many rounding allowances past the boundary. Verification asks for one."""
 
 
@@ -42,7 +42,7 @@ class Search:
         aim = replace(goal, lead=self.kappa + _ALLOWANCES * rounding_allowance(logits))
         problem = replace(problem, goal=aim)[goal.margin(logits) >= 0]
         if len(problem):
-            scatter = self.method.radius * _directions(problem) if start else 0
+            scatter = self.method.radius * problem.directions(1)[:, 0] if start else 0
             yield from self.method.search(problem, problem.clip(problem.originals + scatter))
         ledger = problem.ledger
         found = {"points": ledger.points.view_as(images), "passes": ledger.passes, "events": ledger.events}
@@ -78,10 +78,3 @@ class Search:
         data = digest_of(images, free, goal.classes)
         key = fingerprint(code, self.method, self.seed, start, data, goal.targeted, self.kappa)
         return self.store / f"{self.method.name}-{key}.npz"
-
-
-def _directions(problem: Problem) -> Tensor:
-    """Uniform on the unit sphere of each row's free pixels."""
-    generators = (torch.Generator().manual_seed(seed) for seed in problem.seeds.tolist())
-    noise = torch.stack([torch.randn(problem.originals.shape[1], generator=generator) for generator in generators])
-    return unit(noise.to(problem.originals) * (problem.high > problem.low))

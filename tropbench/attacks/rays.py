@@ -1,0 +1,54 @@
+"""Searches that use no gradient of the model, to check those that do."""
+
+import torch
+from torch import Tensor, nn
+
+from tropbench.attacks.goal import Goal, rounding_allowance
+from tropbench.attacks.problem import unit
+from tropbench.attacks.verify import fools, verify
+from tropbench.models import logits_of
+
+_LENGTHS = 1e-3 * 1.5 ** torch.arange(24)
+"""In units of the diagonal of the pixel box. At the last ones nearly every pixel is clipped."""
+_BISECTIONS = 8
+
+
+def along_rays(model: nn.Module, images: Tensor, labels: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    """The first misclassified point in each image's direction, and its distance, which is infinite if there is none."""
+    goal = Goal(labels, False, rounding_allowance(logits_of(model, images)))
+    rays = (unit(directions.flatten(1)) * images[0].numel() ** 0.5).view_as(images)
+
+    def point(rows: Tensor, lengths: Tensor) -> Tensor:
+        return (images[rows] + lengths.view(-1, *[1] * (images.ndim - 1)) * rays[rows]).clamp(0, 1)
+
+    short, long = torch.zeros(len(images)), torch.full((len(images),), torch.inf)
+
+    def narrow(rows: Tensor, lengths: Tensor) -> None:
+        if len(rows):
+            fooled = fools(model, point(rows, lengths), goal[rows])
+            long[rows[fooled]], short[rows[~fooled]] = lengths[fooled], lengths[~fooled]
+
+    for length in _LENGTHS:
+        rows = long.isinf().nonzero()[:, 0]
+        narrow(rows, length.expand(len(rows)))
+    rows = long.isfinite().nonzero()[:, 0]
+    for _ in range(_BISECTIONS):
+        narrow(rows, (short[rows] + long[rows]) / 2)
+    found = point(torch.arange(len(images)), long.nan_to_num(posinf=0))
+    return verify(model, images, found, torch.ones_like(images, dtype=torch.bool), goal)
+
+
+def random_noise(model: nn.Module, images: Tensor, labels: Tensor, seed: int, rays: int = 10) -> tuple[Tensor, Tensor]:
+    """The best of several random directions, the same for every image."""
+    directions = torch.randn(rays, *images.shape[1:], generator=torch.Generator().manual_seed(seed))
+    best = images, torch.full((len(images),), torch.inf)
+    for direction in directions:
+        best = nearer(best, along_rays(model, images, labels, direction.expand_as(images)))
+    return best
+
+
+def nearer(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Of two sets of images and their distances, each image's nearer one."""
+    images, better = first[0].clone(), second[1] < first[1]
+    images[better] = second[0][better]
+    return images, first[1].minimum(second[1])
