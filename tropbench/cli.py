@@ -112,7 +112,7 @@ def detect(overrides: Overrides = None, multirun: Multirun = False, cfg: Config 
 @app.command(
     epilog=_epilog(
         "",
-        "dim= trials= method= point= origin= checkpoint=PATH seed= out=DIR",
+        "dim= dims=[3,4] trials= point= start= descent=true checkpoint=PATH seed= out=DIR",
         "bisector --dim 6 --trials 1000",
         "bisector --point 1,2,0",
         "bisector -m dim=3,4,5",

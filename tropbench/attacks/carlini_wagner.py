@@ -22,8 +22,7 @@ class _Descent:
 
     def __init__(self, problem: Problem, starts: Tensor, c: float, tau: Tensor) -> None:
         self.start = torch.atanh(_INSIDE_TANH * (2 * starts - 1))
-        self.half_range = (problem.high - problem.low) / 2
-        self.middle = problem.low + self.half_range
+        self.range = problem.high - problem.low
         self.variables = self.start.clone()
         self.mean, self.square = torch.zeros_like(starts), torch.zeros_like(starts)
         self.first_tau, self.tau = tau, tau.clone()
@@ -95,14 +94,15 @@ class Plain(Method):
 
     def _step(self, problem: Problem, descent: _Descent) -> Tensor:
         descent.step += 1
-        squashed = descent.variables.tanh()
-        points = torch.addcmul(descent.middle, descent.half_range, squashed)
+        # (tanh(z) + 1) / 2, by the faster kernel.
+        squashed = (2 * descent.variables).sigmoid_()
+        points = torch.addcmul(problem.low, descent.range, squashed)
         found, pushing = self._loss(problem, points, descent)
         descent.succeeded |= found.margin < 0
         weight, change = descent.c * pushing, points - problem.originals
-        by_pixel = found.gradient.mul_(weight[:, None]).add_(change, alpha=2).mul_(descent.half_range)
-        descent.adam(torch.addcmul(by_pixel, by_pixel, squashed.square_(), value=-1), self.rate)
-        return change.square_().sum(1) + weight * found.value
+        by_pixel = found.gradient.mul_(2 * weight[:, None]).add_(change, alpha=4).mul_(descent.range).mul_(squashed)
+        descent.adam(by_pixel.addcmul_(by_pixel, squashed, value=-1), self.rate)
+        return torch.linalg.vecdot(change, change) + weight * found.value
 
     def _first_tau(self, problem: Problem) -> Tensor:
         return torch.zeros_like(problem.goal.lead)

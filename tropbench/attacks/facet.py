@@ -14,20 +14,24 @@ from tropbench.errors import require_range
 LEAST_EFFORT, MOST_EFFORT = 0.01, 200
 
 _RACE = ((10, 7), (5, 8), (3, 12), (1, 68))
-"""Routes per image, and steps, in each heat at effort 1. Both grow with the root of the effort."""
+"""Routes per image, and steps, in each heat at effort 1."""
 _FREE_ROUTES = 9
 _MOST_CLASSES = 128
 _RETRIES = (3, 9)
 """Multiples of the effort, spent only on images that have no success yet."""
 
-# From the first step to the last, these fall geometrically.
-_SHRINK = (0.9, 0.03)
+_SHRINK = (0.7, 0.02)
+"""The share of the perturbation that the first and the last step take back."""
 _TEMPERATURE = (0.12, 0.003)
+"""Of the smoothed max and min, at the first and the last step, in units of the image's margin."""
 _RELU_SOFTNESS = 0.5
+_EXPLORING_UNTIL = 0.5
+"""The share of the steps after which ReLUs are hard again and pinned coordinates are free."""
 _GROWTH, _LEAST_REACH = 0.25, 0.5
+"""A step may lengthen the perturbation by this share, and may always be this long."""
 _JITTER = 0.25
+"""Sets routes apart that would otherwise be the same."""
 _BISECTIONS = 4
-_PINNED_UNTIL = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,9 @@ class Facet(Method):
 
 def _race(problem: Problem, starts: Tensor, effort: float) -> Iterator[float]:
     """Each heat takes some steps on every route, and only the routes that look nearest go on."""
-    heats = [(max(1, round(routes * effort**0.5)), max(2, round(steps * effort**0.5))) for routes, steps in _RACE]
+    # More effort buys routes and steps alike. Less gives up mostly steps, since a wrong class costs most.
+    wider = effort ** (0.5 if effort > 1 else 0.2)
+    heats = [(max(1, round(routes * wider)), max(2, round(steps * effort / wider))) for routes, steps in _RACE]
     outputs = problem.forward(problem.originals)
     rivals = 1 if problem.goal.targeted else outputs.logits.shape[1] - 1
     free = min(rivals, max(_FREE_ROUTES, heats[0][0] // 2), heats[0][0])
@@ -95,11 +101,12 @@ class _Slide:
         """Of the distance at which each route meets the boundary."""
 
     def step(self, time: float) -> None:
-        shrink, temperature = (first * (last / first) ** time for first, last in (_SHRINK, _TEMPERATURE))
-        self.problem.network.soften_relus(_RELU_SOFTNESS * max(0, 1 - 2 * time))
+        # Long steps pass over the small dents of a ReLU network's boundary, so they last until near the end.
+        shrink, temperature = _between(*_SHRINK, time**3), _between(*_TEMPERATURE, time)
+        self.problem.network.soften_relus(_RELU_SOFTNESS * max(0, 1 - time / _EXPLORING_UNTIL))
 
         def objective(outputs: Outputs, rows: slice) -> Tensor:
-            return shortfall(self.problem[rows], self.routes[rows], outputs, temperature, time < _PINNED_UNTIL)
+            return shortfall(self.problem[rows], self.routes[rows], outputs, temperature, time < _EXPLORING_UNTIL)
 
         found = self.problem.evaluate(self.problem.originals + self.change, objective)
         steepness = found.gradient.norm(dim=1).clamp(min=1e-30)
@@ -122,6 +129,10 @@ class _Slide:
             slope = (torch.linalg.vecdot(normal, moved.neg_().add_(start)) / stride).clamp(1e-6, 1).sqrt()
             stride = (drop.abs() / slope).clamp(min=1e-6).minimum(reach).copysign(drop) / slope
         return torch.addcmul(start, normal, stride[:, None], value=-1).clamp_(self.low, self.high), slope
+
+
+def _between(first: float, last: float, share: float) -> float:
+    return first * (last / first) ** share
 
 
 def _bisect(problem: Problem) -> None:

@@ -74,7 +74,8 @@ class _TanhAverage(_Block):
         numbered = torch.arange(1, conv.weight.numel() + 1).view(conv.weight.shape)
         shifted = [F.pad(numbered, (right, 1 - right, down, 1 - down)) for down in (0, 1) for right in (0, 1)]
         self.sources = F.pixel_unshuffle(torch.cat(shifted), 2).permute(0, 2, 3, 1).contiguous()
-        self.halved_sum = torch.eye(conv.out_channels).repeat(4, 1) / 2
+        self.halved_sum = torch.eye(conv.out_channels).repeat(1, 4)[..., None, None] / 2
+        self.minus_one = -torch.ones(conv.out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
         # Whole cells of padding cost the convolution nothing, where they leave no output to crop.
@@ -83,7 +84,7 @@ class _TanhAverage(_Block):
         # tanh(u) = 2 sigmoid(2u) - 1, and the sigmoid kernel takes a third of the time.
         weight = F.pad(2 * self.conv.weight.flatten(), (1, 0)).take(self.sources).permute(0, 3, 1, 2)
         folded = F.conv2d(_channels_last(F.pixel_unshuffle(x, 2)), weight, 2 * self.conv.bias.repeat(4), 1, cells)
-        return (folded.sigmoid_().permute(0, 2, 3, 1) @ self.halved_sum).sub_(1).permute(0, 3, 1, 2)
+        return F.conv2d(folded.sigmoid_(), self.halved_sum, self.minus_one)
 
 
 class _ReluMax(_Block):

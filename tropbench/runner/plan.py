@@ -93,6 +93,7 @@ def _reproduction(overrides: Mapping[str, str]) -> Job:
     commands = {name: read_recipe(name).command for name in settings.recipes()}
     # Where to keep checkpoints and what to compute on may be said of any table, even one that needs neither.
     known = own_keys.union(("store", "device"), *map(_keys, commands.values()))
+    require("checkpoint" not in overrides, "checkpoint= is not for reproduce, whose tables span several models")
     for key in overrides:
         require(key.partition(".")[0] in known, f"unknown key {key}: none of these tables' commands has it")
     parts = []

@@ -1,0 +1,59 @@
+"""What the benchmarks share: the trained networks, their test images, and clocks."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+
+from tropbench.data import Mnist
+from tropbench.models import Blueprint, Model, Top, logits_of, trained
+
+
+def arguments(description, **defaults):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--store", type=Path, default=Path("outputs/store").absolute())
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    return options
+
+
+def network_and_images(model, top, store, n):
+    """The first n test images that it gets right. Its weights are frozen, which spares the peers their gradients."""
+    mnist = Mnist().load()
+    network = trained(Blueprint(Model.named(model)(), Top.named(top)()), mnist, store).model.requires_grad_(False)
+    images, labels = mnist.test.images(slice(2 * n)), mnist.test.labels[: 2 * n]
+    right = (logits_of(network, images).argmax(1) == labels).nonzero()[:n, 0]
+    return network, images[right], labels[right]
+
+
+def timed(work):
+    """The result and the seconds. On one thread that is processor time, which other programs disturb less."""
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    began = clock()
+    return work(), clock() - began
+
+
+def run_command(*words, cores=None):
+    """The seconds and the peak megabytes of a whole tropbench process, on the first `cores` cores."""
+    pin = cores and (lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores]))
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        command = [sys.executable, "-m", "tropbench", *map(str, words)]
+        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, preexec_fn=pin)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"failed: {' '.join(command)}")
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def show(header, rows):
+    print(tabulate(rows, header, tablefmt="github", floatfmt=".3f"), end="\n\n", flush=True)
