@@ -60,7 +60,7 @@ def measure(model, images, labels, with_equal_time):
     for name, method in DDNS.items():
         run(name, method)
     for name, method in OTHER_PEERS.items():
-        run(name, method, with_shortcuts(model))
+        run(name, method, with_shortcuts(model).eval())
     if with_equal_time:
         effort = round(0.9 * ddn_seconds(runs) / runs["facet 1"]["seconds"], 1)
         run(f"facet {effort}", ours(Facet(effort=effort)))

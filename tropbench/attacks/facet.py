@@ -32,6 +32,7 @@ _GROWTH, _LEAST_REACH = 0.25, 0.5
 _JITTER = 0.25
 """Sets routes apart that would otherwise be the same."""
 _BISECTIONS = 4
+_LANDINGS = 8
 
 
 @dataclass(frozen=True)
@@ -53,19 +54,30 @@ class Facet(Method):
         _bisect(problem[problem.ledger.l2[problem.images].isfinite()])
 
 
-def _race(problem: Problem, starts: Tensor, effort: float) -> Iterator[float]:
-    """Each heat takes some steps on every route, and only the routes that look nearest go on."""
+def _plan(problem: Problem, classes: int, effort: float) -> tuple[list[tuple[int, int]], int]:
+    """Each heat's routes and steps, and how many of the first heat's routes go freely to a class of their own."""
     # More effort buys routes and steps alike. Less gives up mostly steps, since a wrong class costs most.
     wider = effort ** (0.5 if effort > 1 else 0.2)
-    heats = [(max(1, round(routes * wider)), max(2, round(steps * effort / wider))) for routes, steps in _RACE]
+    longer = effort / wider
+    if problem.goal.targeted:
+        # There is no class to choose, and the way is longer.
+        wider, longer = wider / 3, longer * 2
+    heats = [(max(1, round(routes * wider)), max(2, round(steps * longer))) for routes, steps in _RACE]
+    starters, rivals = heats[0][0], 1 if problem.goal.targeted else classes - 1
+    free = min(rivals, starters, max(_FREE_ROUTES, starters // 2))
+    if rivals <= _FREE_ROUTES:
+        return heats, free
+    # The order of the logits is a poor guide among many classes, so each gets a step to show its distance.
+    screened = min(rivals, max(free, round(_MOST_CLASSES * effort)))
+    facets = 0 if problem.network.centres is None else screened
+    return [(screened + facets + starters - free, 1), *heats], screened
+
+
+def _race(problem: Problem, starts: Tensor, effort: float) -> Iterator[float]:
+    """Each heat takes some steps on every route, and only the routes that look nearest go on."""
     outputs = problem.forward(problem.originals)
-    rivals = 1 if problem.goal.targeted else outputs.logits.shape[1] - 1
-    free = min(rivals, max(_FREE_ROUTES, heats[0][0] // 2), heats[0][0])
+    heats, free = _plan(problem, outputs.logits.shape[1], effort)
     extra = heats[0][0] - free
-    if rivals > _FREE_ROUTES:
-        # The order of the logits is a poor guide among many classes, so each gets a step to show its distance.
-        free = min(rivals, max(free, round(_MOST_CLASSES * effort)))
-        heats.insert(0, (free + extra, 1))
     routes = choose_routes(problem, outputs, free, extra)
     changes = (starts - problem.originals)[:, None].repeat(1, free + extra, 1)
     changes[:, free:] += _JITTER * problem.directions(extra) * (routes.pair[:, free:, :1] == FREE)
@@ -85,6 +97,8 @@ def _race(problem: Problem, starts: Tensor, effort: float) -> Iterator[float]:
                 slide.step(own_step / (steps_in_all - 1))
                 passes += len(rows[0])
                 yield passes / passes_in_all
+            if step + steps == steps_in_all:
+                slide.land()
             changes[rows], estimates[rows] = slide.change, slide.estimate
         step += steps
 
@@ -101,24 +115,41 @@ class _Slide:
         """Of the distance at which each route meets the boundary."""
 
     def step(self, time: float) -> None:
-        # Long steps pass over the small dents of a ReLU network's boundary, so they last until near the end.
-        shrink, temperature = _between(*_SHRINK, time**3), _between(*_TEMPERATURE, time)
+        # Long steps pass over the small dents of a ReLU network's boundary, so they last well into the search.
+        # A target must beat several classes at once, which takes more short steps to settle.
+        shrink = _between(*_SHRINK, time ** (1.5 if self.problem.goal.targeted else 3))
+        length = self.change.norm(dim=1)
+        normal, outside = self._linearise(time)
+        # At an edge between facets every step lands just outside the other one, so a miss widens the aim.
+        self.overshoot = (self.overshoot + torch.where(outside > 0, 0.02, -0.02)).clamp(min=0)
+        drop = outside + shrink * (self.overshoot * length - torch.linalg.vecdot(normal, self.change))
+        reach = ((shrink + _GROWTH) * length).clamp(min=_LEAST_REACH)
+        self.change, slope = self._descend((1 - shrink) * self.change, normal, drop, reach)
+        estimate = length + (outside / slope).maximum(-length / 2)
+        self.estimate = estimate.where(self.estimate.isinf(), (self.estimate + estimate) / 2)
+
+    def land(self) -> None:
+        """The last point may still lie just outside. Aim ever farther in, until it is a success."""
+        slide = self
+        for attempt in range(_LANDINGS):
+            normal, outside = slide._linearise(1.0)
+            if not (missed := outside > 0).any():
+                return
+            length = slide.change.norm(dim=1)
+            change, _ = slide._descend(slide.change, normal, outside + 1e-4 * 2.5**attempt * length, _GROWTH * length)
+            slide = _Slide(slide.problem[missed], slide.routes[missed], change[missed])
+
+    def _linearise(self, time: float) -> tuple[Tensor, Tensor]:
+        """The boundary's unit normal, and how far outside it each point lies."""
         self.problem.network.soften_relus(_RELU_SOFTNESS * max(0, 1 - time / _EXPLORING_UNTIL))
+        temperature = _between(*_TEMPERATURE, time)
 
         def objective(outputs: Outputs, rows: slice) -> Tensor:
             return shortfall(self.problem[rows], self.routes[rows], outputs, temperature, time < _EXPLORING_UNTIL)
 
         found = self.problem.evaluate(self.problem.originals + self.change, objective)
         steepness = found.gradient.norm(dim=1).clamp(min=1e-30)
-        normal, beyond = found.gradient.div_(steepness[:, None]), found.value / steepness
-        length = self.change.norm(dim=1)
-        # At an edge between facets every step lands just outside the other one, so a miss widens the aim.
-        self.overshoot = (self.overshoot + torch.where(found.value > 0, 0.02, -0.02)).clamp(min=0)
-        drop = beyond + shrink * (self.overshoot * length - torch.linalg.vecdot(normal, self.change))
-        reach = ((shrink + _GROWTH) * length).clamp(min=_LEAST_REACH)
-        self.change, slope = self._descend((1 - shrink) * self.change, normal, drop, reach)
-        estimate = length + (beyond / slope).maximum(-length / 2)
-        self.estimate = estimate.where(self.estimate.isinf(), (self.estimate + estimate) / 2)
+        return found.gradient.div_(steepness[:, None]), found.value / steepness
 
     def _descend(self, start: Tensor, normal: Tensor, drop: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
         """The point of the pixel box nearest `start` that lies `drop` lower along `normal`, and the slope there."""

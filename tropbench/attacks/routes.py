@@ -15,6 +15,7 @@ from tropbench.attacks.problem import Problem
 
 FREE = -1
 _COORDINATES_TRIED = 6
+_USUAL_WIDTH = 64
 _LOSERS = 3
 """A target must beat every class, but only the leading few can matter in one step."""
 
@@ -86,7 +87,9 @@ def shortfall(problem: Problem, routes: Routes, outputs: Outputs, temperature: f
     scores, softness = logits.gather(1, classes), temperature * routes.gap[:, None]
     if centres is not None:
         is_pinned = (classes == routes.loser[:, None]) & (routes.pair[:, :1] != FREE) & pinned
-        distances = _smoothed_distances(outputs.features, centres[classes], softness / scale, routes.pair, is_pinned)
+        # In a wider layer more coordinates crowd near each extreme, and the same softness would blur over too many.
+        narrowed = softness / scale * min(1, _USUAL_WIDTH / centres.shape[1]) ** 0.7
+        distances = _smoothed_distances(outputs.features, centres[classes], narrowed, routes.pair, is_pinned)
         scores = -scale * distances
     rivals = scores[:, 1:]
     weights = ((rivals - rivals.amax(1, keepdim=True)).detach() / softness).softmax(1)
