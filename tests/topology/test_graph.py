@@ -58,9 +58,7 @@ def assert_edges_match_the_jacobian(layer, image):
 
 
 @seeded
-@given(
-    pairs(1, 3), pairs(1, 3), pairs(0, 3) | st.sampled_from(["same", "valid"]), pairs(1, 3), st.integers(1, 2)
-)
+@given(pairs(1, 3), pairs(1, 3), pairs(0, 3) | st.sampled_from(["same", "valid"]), pairs(1, 3), st.integers(1, 2))
 def test_convolution_edges(kernel, stride, padding, dilation, groups):
     layer = nn.Conv2d(4, 6, kernel, 1 if padding == "same" else stride, padding, dilation, groups)
     assert_edges_match_the_jacobian(layer, sparse_image(4, 7, 8))
@@ -135,9 +133,7 @@ def test_rho_keeps_the_heaviest_edges_with_ties(percent, levels, kind):
     everything = as_matrix(graph_of(model, image))
     weights = np.sort(np.abs(everything[everything != 0]))[::-1]
     floor = weights[math.ceil((100 - percent) * len(weights) / 100) - 1]
-    assert np.array_equal(
-        as_matrix(graph_of(model, image, percent / 100)), everything * (abs(everything) >= floor)
-    )
+    assert np.array_equal(as_matrix(graph_of(model, image, percent / 100)), everything * (abs(everything) >= floor))
 
 
 def test_rho_by_layer():

@@ -57,9 +57,7 @@ def brute_force_subgraph(edges, lifetime):
 @seeded
 @given(weighted_edges(), st.sampled_from([0, 1, 2, 200]))
 def test_subgraph_matches_a_brute_force_search(edges, lifetime):
-    assert edges_of(Persistence.of(graph_of(edges)).subgraph(lifetime)) == brute_force_subgraph(
-        edges, lifetime
-    )
+    assert edges_of(Persistence.of(graph_of(edges)).subgraph(lifetime)) == brute_force_subgraph(edges, lifetime)
 
 
 @seeded

@@ -34,6 +34,12 @@ def h1_diagram(graph: Graph) -> np.ndarray:
     return np.column_stack([births, np.full_like(births, graph.lightest)])
 
 
+def longest_bars(diagram: np.ndarray, count: int) -> np.ndarray:
+    """Always `count` rows: a shorter diagram is padded with points on the diagonal, which count for nothing."""
+    padded = np.concatenate([diagram, np.zeros((count, 2))])
+    return padded[np.argsort(padded[:, 1] - padded[:, 0], kind="stable")[:count]]
+
+
 def wasserstein(one: np.ndarray, other: np.ndarray, order: float = 1.0) -> float:
     """The Wasserstein distance, within 1%, with the maximum norm between points."""
     from gudhi import hera

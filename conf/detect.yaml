@@ -1,0 +1,9 @@
+# Keys and their defaults are in tropbench/commands/detect.py; `tropbench detect --cfg job` prints them.
+defaults:
+  - _self_
+  - top: tropical
+  - model: lenet5
+  - data: mnist
+  - gd: facet
+  - detector: all
+  - experiment: null

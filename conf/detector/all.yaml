@@ -1,0 +1,2 @@
+# profile, beside every rule and baseline.
+name: all

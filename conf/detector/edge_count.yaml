@@ -1,0 +1,2 @@
+# The persistent subgraph has unusually many edges.
+name: edge_count

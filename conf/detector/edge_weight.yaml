@@ -1,0 +1,2 @@
+# The persistent subgraph's edges are unusually light.
+name: edge_weight

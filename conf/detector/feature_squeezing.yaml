@@ -1,0 +1,2 @@
+# Baseline: the answer changes when the image loses bits.
+name: feature_squeezing

@@ -1,0 +1,2 @@
+# Baseline: the image lies close to the decision boundary.
+name: logit_margin

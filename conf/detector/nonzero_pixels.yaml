@@ -1,0 +1,2 @@
+# Baseline: the image has few black pixels.
+name: nonzero_pixels

@@ -1,0 +1,2 @@
+# Ours: do the graph's early levels agree with the network's answer?
+name: profile

@@ -1,0 +1,119 @@
+"""An attacker who knows the detector: it has the network's gradients, the detector's scores and its clean images.
+
+Each image starts on a line towards a clean image of another class, where it both fools the network and passes.
+The search then shrinks the change a little, and rearranges it at that size until it passes again.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tropbench.attacks.goal import Goal, rounding_allowance
+from tropbench.attacks.network import Network
+from tropbench.attacks.problem import unit
+from tropbench.detectors.fitted import Fitted
+from tropbench.errors import require_range
+from tropbench.models import logits_of
+from tropbench.models.inference import device_of
+from tropbench.progress import Progress, silent
+
+_LINES, _POINTS_PER_LINE, _GUIDES = 4, 8, 12
+_SHRINK, _PATCH_STEP, _GRADIENT_STEP = 0.97, 0.5, 0.1
+
+
+@dataclass(frozen=True)
+class Evasion:
+    queries: int = 500
+    """Scores that the search may ask for each image. 0 skips it."""
+
+    def __post_init__(self) -> None:
+        require_range("queries", self.queries, 0, 10**6)
+
+
+def evade(
+    fitted: Fitted,
+    model: nn.Module,
+    originals: Tensor,
+    labels: Tensor,
+    clean: Tensor,
+    queries: int = Evasion.queries,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> tuple[Tensor, Tensor]:
+    """Images that the model gets wrong and `fitted` passes, and their L2. A failure is the original, at infinity."""
+    search = _Search(fitted, model, originals, labels, torch.Generator().manual_seed(seed))
+    classes = logits_of(model, clean).argmax(1)
+    distances = torch.cdist(originals.flatten(1), clean.flatten(1))
+    nearest = distances.masked_fill(classes == labels[:, None], torch.inf).argsort(1)[:, :_LINES]
+    starts = [(line, share) for line in nearest.T for share in torch.linspace(1, 0.3, _POINTS_PER_LINE)][:queries]
+    for line, share in starts:
+        search.judge(originals.lerp(clean[line], share))
+    reached = logits_of(model, search.best).argmax(1)
+    guides = distances.masked_fill(classes != reached[:, None], torch.inf).argsort(1)[:, :_GUIDES]
+    search.stand_on_best()
+    for query in range(len(starts), queries):
+        drawn = torch.randint(guides.shape[1], (len(guides), 1), generator=search.generator)
+        search.step(clean[guides.gather(1, drawn)[:, 0]])
+        progress("Evading", query + 1, queries)
+    return search.best, search.l2
+
+
+class _Search:
+    def __init__(
+        self, fitted: Fitted, model: nn.Module, originals: Tensor, labels: Tensor, generator: torch.Generator
+    ) -> None:
+        self.fitted, self.originals, self.generator = fitted, originals, generator
+        self.device = device_of(model)
+        self.network = Network(model, originals.to(self.device))
+        self.goal = Goal(labels, False, 4 * rounding_allowance(logits_of(model, originals)))
+        self.best, self.l2 = originals.clone(), torch.full((len(originals),), torch.inf)
+
+    def stand_on_best(self) -> None:
+        self.points, self.slopes = self.best.clone(), torch.zeros_like(self.best)
+        self.margins, self.scores = torch.full_like(self.l2, torch.inf), torch.full_like(self.l2, torch.inf)
+
+    def judge(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Keep what evades. Returns where it does, by how much the model is still right, its slope, and the scores."""
+        margins, slopes = map(torch.cat, zip(*(self._margins(points, rows) for rows in self._passes()), strict=True))
+        scores = self.fitted.score(points)
+        l2 = (points - self.originals).flatten(1).norm(dim=1)
+        evades = (margins < 0) & torch.from_numpy(scores <= self.fitted.threshold)
+        nearer = evades & (l2 < self.l2)
+        self.best[nearer], self.l2[nearer] = points[nearer], l2[nearer]
+        return evades, margins.relu(), slopes, torch.from_numpy(scores.astype(np.float32))
+
+    def step(self, guides: Tensor) -> None:
+        proposals = self._propose(guides)
+        evades, margins, slopes, scores = self.judge(proposals)
+        better = evades | (margins < self.margins) | ((margins == self.margins) & (scores <= self.scores))
+        self.points[better], self.slopes[better] = proposals[better], slopes[better]
+        # A success shrinks the radius, and scores at the old radius say nothing about the new one.
+        self.margins[better] = margins.masked_fill(evades, torch.inf)[better]
+        self.scores[better] = scores[better]
+
+    def _propose(self, guides: Tensor) -> Tensor:
+        """Paint one patch from a guide and another from the original, go down the slope, and rescale the change."""
+        points = self.points.lerp(guides, self._patches()).lerp(self.originals, self._patches())
+        radius = _SHRINK * self.l2.nan_to_num(posinf=0)[:, None]
+        stride = _GRADIENT_STEP * radius * torch.rand(radius.shape, generator=self.generator) ** 2
+        points = (points.flatten(1) - stride * unit(self.slopes.flatten(1))).clamp(0, 1)
+        change = radius * unit(points - self.originals.flatten(1))
+        return (self.originals + change.view_as(self.originals)).clamp(0, 1)
+
+    def _patches(self) -> Tensor:
+        """For each image, a soft spot of random size and strength."""
+        count, _, height, width = self.originals.shape
+        y, x, size, strength = torch.rand(4, count, 1, 1, 1, generator=self.generator)
+        squares = (torch.linspace(0, 1, height)[:, None] - y) ** 2 + (torch.linspace(0, 1, width) - x) ** 2
+        return _PATCH_STEP * strength * torch.exp(-squares / (0.04 + 0.2 * size) ** 2)
+
+    def _passes(self) -> list[slice]:
+        return [slice(first, first + self.network.rows) for first in range(0, len(self.l2), self.network.rows)]
+
+    @torch.enable_grad()
+    def _margins(self, points: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        inputs = points[rows].clone().requires_grad_()
+        margins = self.goal[rows].margin(self.network(inputs.to(self.device)).logits.cpu())
+        return margins.detach(), torch.autograd.grad(margins.sum(), inputs)[0].nan_to_num(0, 0, 0)
