@@ -1,7 +1,6 @@
 # What Hydra's launchers see: only the number of a job that the runner has already composed and checked.
 defaults:
   - _self_
-  - optional cluster: ${hydra/launcher}
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 

@@ -9,7 +9,10 @@ from scipy.optimize import nnls
 def distance_to_polytope(point, normals, bounds):
     """From `point` to {x in [0, 1]^n : normals @ x <= bounds}, by Lawson and Hanson's least-distance programming."""
     eye = np.eye(len(point))
-    normals, bounds = np.vstack([normals, eye, -eye]), np.concatenate([bounds, np.ones(len(point)), np.zeros(len(point))])
+    normals, bounds = (
+        np.vstack([normals, eye, -eye]),
+        np.concatenate([bounds, np.ones(len(point)), np.zeros(len(point))]),
+    )
     system = np.vstack([-normals.T, normals @ point - bounds])
     last = np.eye(len(system))[-1]
     residual = system @ nnls(system, last, maxiter=10_000)[0] - last
@@ -21,7 +24,9 @@ def nearest_linear(weight, bias, point, label, target=None):
         others = np.arange(len(bias)) != target
         return distance_to_polytope(point, weight[others] - weight[target], bias[target] - bias[others])
     rivals = [rival for rival in range(len(bias)) if rival != label]
-    return min(distance_to_polytope(point, weight[[label]] - weight[rival], bias[rival] - bias[[label]]) for rival in rivals)
+    return min(
+        distance_to_polytope(point, weight[[label]] - weight[rival], bias[rival] - bias[[label]]) for rival in rivals
+    )
 
 
 def nearest_tropical(centres, point, label, kappa=0.0):

@@ -18,13 +18,14 @@ Config = Annotated[str | None, typer.Option("--cfg", metavar="job", help="Print 
 _MODEL_KEYS = """\b
 Groups:
   model=     lenet5 | modified_lenet5 | wide_cnn | resnet18 | custom
-  top=       tropical | linear | asymmetric | maxout
+  top=       tropical | linear | asymmetric | maxout | none
   data=      mnist | fashion_mnist | kmnist | cifar10 | svhn | files"""
 _ATTACK_GROUPS = """
   gd=        facet | ddn | plain | altered
   tau=       paper | constant | decay"""
 _DETECTOR_GROUP = """
-  detector=  all | profile | edge_count | edge_weight | max_node | average_node | ..."""
+  detector=  all | profile | edge_count | edge_weight | max_node | average_node
+             | wasserstein | logit_margin | feature_squeezing | nonzero_pixels"""
 _COMMON_KEYS = "seed= out=DIR resume=true store=DIR device= checkpoint=PATH top.features="
 
 

@@ -7,5 +7,4 @@ hydra:
   sweeper:
     params:
       seed: 0,1,2
-      model: modified_lenet5,lenet5
       top: linear,tropical

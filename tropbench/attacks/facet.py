@@ -17,16 +17,18 @@ _RACE = ((10, 7), (5, 8), (3, 12), (1, 68))
 """Routes per image, and steps, in each heat at effort 1."""
 _FREE_ROUTES = 9
 _MOST_CLASSES = 128
-_RETRIES = (3, 9)
-"""Multiples of the effort, spent only on images that have no success yet."""
+_RETRIES, _SETTLED = 2, 0.01
+"""Images that have not converged to within this share race again, with three times the effort each time."""
 
 _SHRINK = (0.7, 0.02)
 """The share of the perturbation that the first and the last step take back."""
+_CALM = 0.1
+"""The factor on it at the end of each heat."""
 _TEMPERATURE = (0.12, 0.003)
 """Of the smoothed max and min, at the first and the last step, in units of the image's margin."""
 _RELU_SOFTNESS = 0.5
-_EXPLORING_UNTIL = 0.5
-"""The share of the steps after which ReLUs are hard again and pinned coordinates are free."""
+_SOFT_UNTIL, _PINNED_UNTIL = 0.5, 0.9
+"""The shares of the steps after which ReLUs are hard again, and pinned coordinates are free."""
 _GROWTH, _LEAST_REACH = 0.25, 0.5
 """A step may lengthen the perturbation by this share, and may always be this long."""
 _JITTER = 0.25
@@ -46,11 +48,15 @@ class Facet(Method):
         require_range("effort", self.effort, LEAST_EFFORT, MOST_EFFORT)
 
     def search(self, problem: Problem, starts: Tensor) -> Iterator[float]:
-        yield from _race(problem, starts, self.effort)
-        for factor in _RETRIES:
-            if (failed := problem.ledger.l2[problem.images].isinf()).any():
-                effort = min(factor * max(self.effort, 0.5), MOST_EFFORT)
-                yield from (1.0 for _ in _race(problem[failed], starts[failed], effort))
+        unsettled, effort = problem, self.effort
+        for attempt in range(1 + _RETRIES):
+            lengths = torch.empty_like(unsettled.goal.lead)
+            yield from (1.0 if attempt else share for share in _race(unsettled, starts, effort, lengths))
+            # Where the race ended well short of the nearest success, or with none, it had not converged.
+            again = ~(problem.ledger.l2[unsettled.images] <= (1 + _SETTLED / min(effort, 1) ** 2) * lengths)
+            if not again.any():
+                break
+            unsettled, starts, effort = unsettled[again], starts[again], min(3 * max(effort, 0.5), MOST_EFFORT)
         _bisect(problem[problem.ledger.l2[problem.images].isfinite()])
 
 
@@ -73,8 +79,11 @@ def _plan(problem: Problem, classes: int, effort: float) -> tuple[list[tuple[int
     return [(screened + facets + starters - free, 1), *heats], screened
 
 
-def _race(problem: Problem, starts: Tensor, effort: float) -> Iterator[float]:
-    """Each heat takes some steps on every route, and only the routes that look nearest go on."""
+def _race(problem: Problem, starts: Tensor, effort: float, lengths: Tensor) -> Iterator[float]:
+    """Each heat takes some steps on every route, and only the routes that look nearest go on.
+
+    `lengths` receives the distance at which each image's search ended, whether or not that point is a success.
+    """
     outputs = problem.forward(problem.originals)
     heats, free = _plan(problem, outputs.logits.shape[1], effort)
     extra = heats[0][0] - free
@@ -87,20 +96,24 @@ def _race(problem: Problem, starts: Tensor, effort: float) -> Iterator[float]:
     steps_in_all, passes_in_all = sum(steps for _, steps in heats), len(problem) * sum(a * b for a, b in heats)
     step = passes = 0
     for count, steps in heats:
+        is_last = step + steps == steps_in_all
         kept = images, estimates.argsort(dim=1, stable=True)[:, :count]
         routes, changes, estimates = routes[kept], changes[kept], estimates[kept]
         # A few images at a time, so that their routes stay in the processor's cache.
         for group in images[:, 0].split(max(1, problem.network.rows // count)):
             rows = group.repeat_interleave(count), torch.arange(count, device=starts.device).repeat(len(group))
             slide = _Slide(problem[rows[0]], routes[rows], changes[rows])
-            for own_step in range(step, step + steps):
-                slide.step(own_step / (steps_in_all - 1))
+            for done in range(steps):
+                # Long steps make some routes look nearer than they are, so a heat settles before it is judged.
+                calm = 1 if is_last or steps == 1 else _between(1, _CALM, (done / (steps - 1)) ** 2)
+                slide.step((step + done) / (steps_in_all - 1), calm)
                 passes += len(rows[0])
                 yield passes / passes_in_all
-            if step + steps == steps_in_all:
+            if is_last:
                 slide.land()
             changes[rows], estimates[rows] = slide.change, slide.estimate
         step += steps
+    lengths.copy_(changes.norm(dim=2).amin(1))
 
 
 class _Slide:
@@ -114,14 +127,14 @@ class _Slide:
         self.estimate = torch.full_like(self.overshoot, torch.inf)
         """Of the distance at which each route meets the boundary."""
 
-    def step(self, time: float) -> None:
+    def step(self, time: float, calm: float) -> None:
         # Long steps pass over the small dents of a ReLU network's boundary, so they last well into the search.
         # A target must beat several classes at once, which takes more short steps to settle.
-        shrink = _between(*_SHRINK, time ** (1.5 if self.problem.goal.targeted else 3))
+        shrink = calm * _between(*_SHRINK, time ** (1.5 if self.problem.goal.targeted else 3))
         length = self.change.norm(dim=1)
         normal, outside = self._linearise(time)
         # At an edge between facets every step lands just outside the other one, so a miss widens the aim.
-        self.overshoot = (self.overshoot + torch.where(outside > 0, 0.02, -0.02)).clamp(min=0)
+        self.overshoot = (self.overshoot + torch.where(outside > 0, 0.02, -0.02)).clamp(min=0.001)
         drop = outside + shrink * (self.overshoot * length - torch.linalg.vecdot(normal, self.change))
         reach = ((shrink + _GROWTH) * length).clamp(min=_LEAST_REACH)
         self.change, slope = self._descend((1 - shrink) * self.change, normal, drop, reach)
@@ -141,11 +154,11 @@ class _Slide:
 
     def _linearise(self, time: float) -> tuple[Tensor, Tensor]:
         """The boundary's unit normal, and how far outside it each point lies."""
-        self.problem.network.soften_relus(_RELU_SOFTNESS * max(0, 1 - time / _EXPLORING_UNTIL))
+        self.problem.network.soften_relus(_RELU_SOFTNESS * max(0, 1 - time / _SOFT_UNTIL))
         temperature = _between(*_TEMPERATURE, time)
 
         def objective(outputs: Outputs, rows: slice) -> Tensor:
-            return shortfall(self.problem[rows], self.routes[rows], outputs, temperature, time < _EXPLORING_UNTIL)
+            return shortfall(self.problem[rows], self.routes[rows], outputs, temperature, time < _PINNED_UNTIL)
 
         found = self.problem.evaluate(self.problem.originals + self.change, objective)
         steepness = found.gradient.norm(dim=1).clamp(min=1e-30)

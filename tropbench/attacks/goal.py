@@ -35,8 +35,9 @@ class Goal:
 
 def rounding_allowance(logits: Tensor) -> Tensor:
     """Per image, more than the logits move when the batch size or the kernels change."""
-    spread = logits.amax(1) - logits.amin(1)
-    return 3e-6 * spread + 4 * torch.finfo(logits.dtype).eps * logits.abs().amax(1)
+    # The median, since one far lower logit, such as that of a masked class, never decides anything.
+    top, middle = logits.amax(1), logits.median(1).values
+    return 5e-6 * (top - middle) + 4 * torch.finfo(logits.dtype).eps * top.abs().maximum(middle.abs())
 
 
 def require_reachable(goal: Goal, kappa: float, centres: Tensor, scale: float) -> None:

@@ -31,9 +31,11 @@ class Routes:
     """(..., 2): the coordinates k and l, or FREE to let the search find them."""
     gap: Tensor
     """The image's margin before the search: the unit of temperature, so that the logits' scale plays no part."""
+    features: Tensor
+    """At the original image."""
 
     def __getitem__(self, rows: Any) -> "Routes":
-        return Routes(self.winner[rows], self.loser[rows], self.pair[rows], self.gap[rows])
+        return Routes(*(tensor[rows] for tensor in vars(self).values()))
 
 
 def choose_routes(problem: Problem, outputs: Outputs, free: int, extra: int) -> Routes:
@@ -51,7 +53,10 @@ def choose_routes(problem: Problem, outputs: Outputs, free: int, extra: int) -> 
     winner = torch.cat([classes, winner], 1)
     pair = torch.cat([classes.new_full((*classes.shape, 2), FREE), pair], 1)
     gap = goal.margin(logits).clamp(min=torch.finfo(logits.dtype).tiny)
-    return Routes(winner, loser[:, None].expand_as(winner), pair, gap[:, None].expand_as(winner))
+    loser, gap, features = (
+        own[:, None].expand(*winner.shape, *own.shape[1:]) for own in (loser, gap, outputs.features)
+    )
+    return Routes(winner, loser, pair, gap, features)
 
 
 def _nearest_facets(
@@ -87,8 +92,10 @@ def shortfall(problem: Problem, routes: Routes, outputs: Outputs, temperature: f
     scores, softness = logits.gather(1, classes), temperature * routes.gap[:, None]
     if centres is not None:
         is_pinned = (classes == routes.loser[:, None]) & (routes.pair[:, :1] != FREE) & pinned
+        # Between nearly parallel facets a small margin takes a long way, and the smoothing must span that way.
+        moved = (outputs.features.detach() - routes.features).abs().amax(1, keepdim=True)
         # In a wider layer more coordinates crowd near each extreme, and the same softness would blur over too many.
-        narrowed = softness / scale * min(1, _USUAL_WIDTH / centres.shape[1]) ** 0.7
+        narrowed = (softness / scale).maximum(temperature * moved) * min(1, _USUAL_WIDTH / centres.shape[1]) ** 0.7
         distances = _smoothed_distances(outputs.features, centres[classes], narrowed, routes.pair, is_pinned)
         scores = -scale * distances
     rivals = scores[:, 1:]

@@ -93,5 +93,5 @@ def _escape_latex(text: str) -> str:
 
 
 def _inert_in_spreadsheets(cell: object) -> object:
-    is_formula = isinstance(cell, str) and re.match(r"[=@\t\r]|[+-](?![\d.,/ %eE+-]*$)", cell)
+    is_formula = isinstance(cell, str) and re.match(r"[=@\t\r]|[+-](?!([\d.,/ %()±eE+-]|to )*$)", cell)
     return f"'{cell}" if is_formula else cell

@@ -1,5 +1,7 @@
 """From overrides to a command's settings: Hydra composes the YAML files, and the dataclasses check the result."""
 
+import copy
+import functools
 import importlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,14 +12,14 @@ from typing import Any
 
 import hydra
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 import tropbench
 from tropbench.commands.base import Experiment
 from tropbench.errors import InputError, first_line, require
-from tropbench.runner.overrides import TEXT_KEYS
+from tropbench.runner.overrides import TEXT_KEYS, parsed
 from tropbench.settings import from_dict, import_users_module
 
 _PACKAGE = Path(tropbench.__file__).parent
@@ -52,8 +54,14 @@ def read_recipe(name: str) -> Recipe:
 
 def settings_for(command: str, overrides: Mapping[str, str]) -> Experiment:
     """Checked, but not yet resolved against files."""
-    words = [_word(command, key, value) for key, value in overrides.items() if key not in TEXT_KEYS]
-    values: Any = OmegaConf.to_container(compose(command, words), resolve=False)
+    groups = {key: value for key, value in overrides.items() if _is_group(command, key, value)}
+    config = copy.deepcopy(composed_groups(command, *(f"{key}={value}" for key, value in groups.items())))
+    with _hydra_errors():
+        for key, value in overrides.items():
+            if key not in groups and key not in TEXT_KEYS:
+                # The defaults live in the dataclasses, so to Hydra most keys are new.
+                OmegaConf.update(config, key, parsed(key, value).value(), force_add=True)
+        values: Any = OmegaConf.to_container(config, resolve=True)
     values.pop("command", None)
     for key in overrides.keys() & TEXT_KEYS:
         group, _, field = key.rpartition(".")
@@ -65,12 +73,18 @@ def settings_for(command: str, overrides: Mapping[str, str]) -> Experiment:
     return from_dict(command_module(command).Settings, values)
 
 
-def compose(root: str, words: Iterable[str], with_hydra: bool = False) -> DictConfig:
+@functools.cache
+def composed_groups(command: str, *choices: str) -> DictConfig:
+    """Composing takes a tenth of a second, and the jobs of a sweep mostly choose the same groups."""
+    config = compose(command, choices)
+    with open_dict(config):
+        del config["hydra"]
+    return config
+
+
+def compose(root: str, words: Iterable[str]) -> DictConfig:
     with _hydra_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        config = hydra.compose(root, [*search_path(), *words], return_hydra_config=with_hydra)
-        if not with_hydra:
-            OmegaConf.resolve(config)
-        return config
+        return hydra.compose(root, [*search_path(), *words], return_hydra_config=True)
 
 
 def search_path() -> list[str]:
@@ -88,25 +102,22 @@ def _folders() -> list[Path]:
     return [CONF, own] if own.is_dir() and own != CONF else [CONF]
 
 
-def _options(group: str) -> list[str]:
+def options(group: str) -> list[str]:
     return sorted({path.stem for folder in _folders() for path in (folder / group).glob("*.yaml")})
 
 
 def _unknown_option(group: str, name: str) -> str:
-    return f"unknown choice {group}={name}: choose from {', '.join(_options(group))}"
+    return f"unknown choice {group}={name}: choose from {', '.join(options(group))}"
 
 
-def _word(command: str, key: str, value: str) -> str:
-    if not key.isidentifier() or not _options(key):
-        require(not key.endswith(".name"), f"choose with {key.removesuffix('.name')}={value}, not {key}=")
-        # The defaults live in the dataclasses, so to Hydra most keys are new.
-        return f"++{key}={value}"
-    require(
-        key == "experiment" or key in command_module(command).Settings.__dataclass_fields__,
-        f"unknown key {key}: {command} has no such group",
-    )
-    require(value in _options(key), _unknown_option(key, value))
-    return f"{key}={value}"
+def _is_group(command: str, key: str, value: str) -> bool:
+    require(not key.endswith(".name"), f"choose with {key.removesuffix('.name')}={value}, not {key}=")
+    if not key.isidentifier() or not options(key):
+        return False
+    has_group = key == "experiment" or key in command_module(command).Settings.__dataclass_fields__
+    require(has_group, f"unknown key {key}: {command} has no such group")
+    require(value in options(key), _unknown_option(key, value))
+    return True
 
 
 @contextmanager
@@ -114,8 +125,8 @@ def _hydra_errors() -> Iterator[None]:
     try:
         yield
     except MissingConfigException as error:
-        options = f": choose from {', '.join(error.options)}" if error.options else ""
-        raise InputError(first_line(error) + options) from error
+        choices = f": choose from {', '.join(error.options)}" if error.options else ""
+        raise InputError(first_line(error) + choices) from error
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(first_line(error)) from error
     except YAMLError as error:

@@ -10,7 +10,7 @@ import hydra
 from omegaconf import DictConfig
 
 from tropbench.errors import Unfinished, first_line, require
-from tropbench.runner.compose import CONF, compose, quoted, search_path
+from tropbench.runner.compose import CONF, compose, options, quoted, search_path
 
 
 class Launcher:
@@ -22,7 +22,9 @@ class Launcher:
             require(known, f"unknown key {key}: of Hydra's own, only hydra/launcher is used; out= sets the folder")
         self.name = overrides.get("hydra/launcher", "basic")
         self.words = [f"{key}={value}" for key, value in overrides.items()]
-        self.config = compose("launch", self.words, with_hydra=True).hydra.launcher if overrides else None
+        if self.name in options("cluster"):
+            self.words.append(f"+cluster={self.name}")
+        self.config = compose("launch", self.words).hydra.launcher if overrides else None
 
     @property
     def is_inline(self) -> bool:

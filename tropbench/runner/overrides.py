@@ -5,11 +5,13 @@ import math
 from collections.abc import Iterable, Mapping
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from tropbench.errors import InputError, require
 
 MAX_JOBS = 1000
+_PARSER = OverridesParser.create()
 
 _POINTS_AND_FOLDERS = ("out", "store", "point", "origin", "data.cache")
 _SWEPT_TEXT = ("checkpoint", "images", "fitted", "data.path", "model.weights", "model.factory")
@@ -23,7 +25,7 @@ def parse(words: Iterable[str]) -> dict[str, str]:
         key, equals, value = word.partition("=")
         # The dataclasses decide which keys exist, so Hydra's + for a new key makes no difference.
         key = key if key.lstrip("+").startswith("hydra") else key.lstrip("+")
-        require(equals and key, f"expected KEY=VALUE, got {word!r}")
+        require(equals and key and not key.startswith("~"), f"expected KEY=VALUE, got {word!r}")
         require(key not in overrides, f"{key} is given twice")
         overrides[key] = value
     return overrides
@@ -46,10 +48,15 @@ def _choices(key: str, value: str, multirun: bool) -> list[str]:
         if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
             return [value[1:-1]]  # Quoted for Hydra, out of habit.
         return value.split(",") if multirun and key in _SWEPT_TEXT else [value]
+    override = parsed(key, value)
+    if not override.is_sweep_override():
+        return [value]
+    require(override.is_discrete_sweep(), f"{key}={value} must list its values, as in 1,2,3 or range(1,4)")
+    return list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+
+
+def parsed(key: str, value: str) -> Override:
     try:
-        override = OverridesParser.create().parse_override(f"{key}={value}")
-        if not override.is_sweep_override():
-            return [value]
-        return list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+        return _PARSER.parse_override(f"{key}={value}")
     except HydraException:
         raise InputError(f"cannot read {key}={value}") from None

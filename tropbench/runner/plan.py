@@ -7,7 +7,7 @@ from typing import Any
 from tropbench.commands import reproduce
 from tropbench.commands.base import Experiment
 from tropbench.errors import Inapplicable, require
-from tropbench.runner.compose import command_module, read_recipe, settings_for
+from tropbench.runner.compose import command_module, composed_groups, read_recipe, settings_for
 from tropbench.runner.overrides import expand
 from tropbench.settings import as_dict
 
@@ -49,6 +49,7 @@ class Job:
 
 
 def plan(command: str, overrides: Mapping[str, str], multirun: bool) -> Job:
+    composed_groups.cache_clear()  # The files may have changed since the last command of this process.
     jobs = _jobs(command, overrides, multirun)
     if all(job.inapplicable for job in jobs):
         raise Inapplicable(jobs[0].inapplicable)
@@ -60,7 +61,7 @@ def plan(command: str, overrides: Mapping[str, str], multirun: bool) -> Job:
 def _jobs(command: str, overrides: Mapping[str, str], multirun: bool) -> list[Job]:
     expanded = expand(overrides, multirun)
     given: list[str] = []
-    if len(expanded[0][1].keys() & {"experiment"}) == 0 and "experiment" in overrides:
+    if "experiment" in overrides and "experiment" not in expanded[0][1]:
         recipe = read_recipe(overrides["experiment"])
         require(
             recipe.command in ("", command),
