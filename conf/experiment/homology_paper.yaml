@@ -15,3 +15,5 @@ gd:
   steps: 120
   rate: 0.2
   patience: 20
+evasion:
+  queries: 300

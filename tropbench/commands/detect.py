@@ -13,7 +13,7 @@ from tropbench.commands import detect_pictures as pictures
 from tropbench.commands.attack import MAX_PIXELS
 from tropbench.commands.base import Context, Outcome
 from tropbench.commands.detect_evaluation import measure, measure_evasion, save_scores
-from tropbench.commands.detect_sets import CleanCounts, ImageSet, attacked_sets, read_images
+from tropbench.commands.detect_sets import CleanCounts, ImageSet, attacked_indices, attacked_sets, read_images
 from tropbench.commands.subject import ModelExperiment, Subject, load_subject
 from tropbench.data import Mnist
 from tropbench.detectors import All, Clean, Detector, Evasion, evade, fit, lineup, load_detector, score_all
@@ -88,8 +88,17 @@ def _evaluate(settings: Settings, subject: Subject, context: Context) -> Outcome
     if example := next((each for each in reversed(sets) if each.kind == "attack" and len(each.l2)), None):
         figures |= pictures.draw_graphs(folder, clean, fitted[0], test.images(example.sources[0]), example.images[0])
     if queries := settings.evasion.queries:
-        knowing = (clean.images, queries, settings.seed, context.progress)
-        _, l2 = evade(fitted[0], subject.model, chosen.images, chosen.labels, *knowing)
+        _, l2 = evade(
+            fitted[0],
+            subject.model,
+            chosen.images,
+            chosen.labels,
+            clean.images,
+            queries=queries,
+            seed=settings.seed,
+            attack=subject.attack,
+            progress=context.progress,
+        )
         metrics["evasion"] = measure_evasion(folder, fitted[0], scored, chosen, l2) | {"queries": queries}
         figures["evasion.png"] = "The share of the images that an attacker who knows the detector gets past it."
 
@@ -100,11 +109,11 @@ def _evaluate(settings: Settings, subject: Subject, context: Context) -> Outcome
         Headline("AUC", own["auc"]),
         Headline("False positives", own["false_positive_rate"], "share"),
     ]
-    tables = detection_tables(metrics, title, _is_the_papers(settings))
+    tables = detection_tables(metrics, title, is_the_papers_setting(settings))
     return Outcome(metrics, tables, figures, chosen.caveat(subject.dataset.classes), headlines)
 
 
-def _is_the_papers(settings: Settings) -> bool:
+def is_the_papers_setting(settings: Settings) -> bool:
     kinds = zip(
         (settings.model, settings.top, settings.data, settings.gd), (WideCnn, LinearTop, Mnist, Plain), strict=True
     )
@@ -115,7 +124,8 @@ def _clean_images(settings: Settings, subject: Subject, taken: Tensor) -> tuple[
     """Those to fit on, those for the thresholds, and the indices of those to test on."""
     test, network = subject.dataset.test, Network(subject.model, subject.dataset.shape)
     rho = network.rho_by_layer(settings.rho)
-    fitting, held_out, tested = settings.clean.draw(subject, taken)
+    avoided = attacked_indices(settings.images) if settings.images else []
+    fitting, held_out, tested = settings.clean.draw(subject, taken, avoided)
     clean = Clean(network, test.images(fitting), test.labels[fitting].numpy(), rho, settings.seed, subject.progress)
     return clean, test.images(held_out), tested
 

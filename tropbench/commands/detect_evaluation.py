@@ -26,7 +26,7 @@ def measure(fitted: Sequence[Fitted], scored: Scored) -> dict[str, Any]:
 
     def rules(scores: np.ndarray) -> dict[str, Any]:
         rows = zip(fitted, clean, scores, strict=True)
-        return {each.detector.name: asdict(quality(*pair, each.threshold)) for each, *pair in rows}
+        return {each.detector.name: asdict(quality(own_clean, own, each.threshold)) for each, own_clean, own in rows}
 
     by_kappa: dict[float | None, dict[str, Any]] = {each.kappa: {"kappa": each.kappa} for each, _ in others}
     for each, scores in others:
@@ -56,9 +56,9 @@ def measure_evasion(
     fools, evades = l2.numpy().copy(), l2.numpy().copy()
     for each, scores in scored:
         if each.kind in ("attack", "rounded", "ink"):
-            rows, passes = np.searchsorted(chosen.indices, each.sources), scores[0] <= fitted.threshold
-            np.minimum.at(fools, np.asarray(rows), each.l2.numpy())
-            np.minimum.at(evades, np.asarray(rows)[passes], each.l2.numpy()[passes])
+            rows, passes = torch.searchsorted(chosen.indices, each.sources).numpy(), scores[0] <= fitted.threshold
+            np.minimum.at(fools, rows, each.l2.numpy())
+            np.minimum.at(evades, rows[passes], each.l2.numpy()[passes])
     farthest = max(float(found[np.isfinite(found)].max(initial=1e-3)) for found in (fools, evades))
     radii = np.asarray(MaxNLocator(7, steps=[1, 2, 5]).tick_values(0, farthest))[1:]
     name = fitted.detector.name

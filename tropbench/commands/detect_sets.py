@@ -1,7 +1,10 @@
 """The images of `tropbench detect`: clean ones, attacks and their controls, and a user's own."""
 
+import csv
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,8 +33,11 @@ class CleanCounts:
         for name, count in vars(self).items():
             require_range(name, count, 1)
 
-    def draw(self, subject: Subject, taken: Tensor) -> list[Tensor]:
-        """Disjoint random indices into the test set, in the order of the fields. None is among `taken`."""
+    def draw(self, subject: Subject, taken: Tensor, avoided: Sequence[int] = ()) -> list[Tensor]:
+        """Disjoint random indices into the test set, in the order of the fields.
+
+        None is among `taken`, and none among `avoided` while others are left.
+        """
         counts = [self.fit, self.threshold, self.test]
         order = torch.randperm(
             len(subject.dataset.test), generator=torch.Generator().manual_seed(subject.settings.seed)
@@ -42,6 +48,7 @@ class CleanCounts:
             f"too few clean images: clean.fit, clean.threshold and clean.test ask for {sum(counts):,}, "
             f"but the test set has {len(free):,} beside the attacked ones",
         )
+        free = free[np.argsort(np.isin(free.numpy(), avoided), kind="stable")]
         return list(free[: sum(counts)].split(counts))
 
 
@@ -110,7 +117,16 @@ def read_images(path: Path) -> Tensor:
         raise InputError(f"images {path}: {error}") from None
 
 
-def _images_in(archive: np.lib.npyio.NpzFile, path: Path) -> np.ndarray:
+def attacked_indices(path: Path) -> list[int]:
+    """The test images that an attack's run folder began from. Other images' sources are unknown."""
+    samples = path / "samples.csv"
+    if not samples.exists():
+        return []
+    with reading(samples, "the attack's samples"), samples.open(newline="") as file:
+        return [int(row["index"]) for row in csv.DictReader(file)]
+
+
+def _images_in(archive: Any, path: Path) -> np.ndarray:
     with archive:
         size = sum(member.file_size for member in archive.zip.infolist())
         require(size <= MAX_BYTES, f"images {path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB")

@@ -46,9 +46,10 @@ def lead(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 def observe(network: Network, images: Tensor, rho: Rho) -> Iterator[Batch]:
     """Batches end early where graphs are large, so memory depends on neither the count of images nor ρ."""
+    rho_by_layer = network.rho_by_layer(rho)
     logits, persistences, edges = [], [], 0
     for done, activity in enumerate(network.run(images), 1):
-        graph = network.graph(activity, rho)
+        graph = network.graph(activity, rho_by_layer)
         logits.append(activity.logits)
         persistences.append(Persistence.of(graph))
         edges += len(graph) + network.bounds[-1]

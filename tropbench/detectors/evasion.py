@@ -1,26 +1,35 @@
 """An attacker who knows the detector: it has the network's gradients, the detector's scores and its clean images.
 
-Each image starts on a line towards a clean image of another class, where it both fools the network and passes.
+Each image starts from the nearest point that both fools the network and passes, among gradient attacks at several
+confidences and lines towards clean images of other classes.
 The search then shrinks the change a little, and rearranges it at that size until it passes again.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice, product
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tropbench import attacks
+from tropbench.attacks import AttackResult, Ddn
 from tropbench.attacks.goal import Goal, rounding_allowance
 from tropbench.attacks.network import Network
 from tropbench.attacks.problem import unit
+from tropbench.detectors.base import lead
 from tropbench.detectors.fitted import Fitted
 from tropbench.errors import require_range
 from tropbench.models import logits_of
 from tropbench.models.inference import device_of
 from tropbench.progress import Progress, silent
 
+_MARGIN_SHARES = (0.05, 0.2, 0.45)
+"""Of a clean image's usual margin. Below a half, a tropical layer can always reach them."""
 _LINES, _POINTS_PER_LINE, _GUIDES = 4, 8, 12
-_SHRINK, _PATCH_STEP, _GRADIENT_STEP = 0.97, 0.5, 0.1
+_SHRINK, _PATCH_STEP, _GRADIENT_STEP = 0.97, 0.5, 0.2
 
 
 @dataclass(frozen=True)
@@ -38,22 +47,37 @@ def evade(
     originals: Tensor,
     labels: Tensor,
     clean: Tensor,
+    *,
     queries: int = Evasion.queries,
     seed: int = 0,
+    attack: Callable[..., AttackResult] | None = None,
     progress: Progress = silent,
 ) -> tuple[Tensor, Tensor]:
-    """Images that the model gets wrong and `fitted` passes, and their L2. A failure is the original, at infinity."""
+    """Images that the model gets wrong and `fitted` passes, and their L2. A failure is the original, at infinity.
+
+    `attack` stands in for `attacks.attack` on this model, as one that keeps its work in a store does.
+    """
     search = _Search(fitted, model, originals, labels, torch.Generator().manual_seed(seed))
-    classes = logits_of(model, clean).argmax(1)
-    distances = torch.cdist(originals.flatten(1), clean.flatten(1))
-    nearest = distances.masked_fill(classes == labels[:, None], torch.inf).argsort(1)[:, :_LINES]
-    starts = [(line, share) for line in nearest.T for share in torch.linspace(1, 0.3, _POINTS_PER_LINE)][:queries]
-    for line, share in starts:
-        search.judge(originals.lerp(clean[line], share))
-    reached = logits_of(model, search.best).argmax(1)
-    guides = distances.masked_fill(classes != reached[:, None], torch.inf).argsort(1)[:, :_GUIDES]
+    logits = logits_of(model, clean)
+    classes, distances = logits.argmax(1), torch.cdist(originals.flatten(1), clean.flatten(1))
+
+    def nearest(wanted: Tensor, count: int) -> Tensor:
+        return distances.masked_fill(~wanted, torch.inf).argsort(1)[:, :count]
+
+    usual_margin = float(np.median(lead(logits.numpy(), classes.numpy())))
+    attack = attack or partial(attacks.attack, model)
+    confident = (
+        attack(originals, labels, gd=Ddn(steps=100), kappa=share * usual_margin, mask=mask).images
+        for share, mask in product(_MARGIN_SHARES, (None, originals > 0))
+    )
+    lines = product(nearest(classes != labels[:, None], _LINES).T, torch.linspace(1, 0.3, _POINTS_PER_LINE))
+    asked = 0
+    for points in islice(chain(confident, (originals.lerp(clean[end], share) for end, share in lines)), queries):
+        search.judge(points)
+        asked += 1
+    guides = nearest(classes == logits_of(model, search.best).argmax(1)[:, None], _GUIDES)
     search.stand_on_best()
-    for query in range(len(starts), queries):
+    for query in range(asked, queries):
         drawn = torch.randint(guides.shape[1], (len(guides), 1), generator=search.generator)
         search.step(clean[guides.gather(1, drawn)[:, 0]])
         progress("Evading", query + 1, queries)

@@ -35,7 +35,7 @@ _TINY = 1e-12
 class Profile(Detector):
     name = "profile"
     levels: int | None = None
-    """How many levels of neurons, from the pixels on, enter the profile. By default the first half."""
+    """At most this many levels of neurons, from the pixels on, enter the profile. By default the first half."""
     bars: int = 16
     """How many of the diagram's longest bars enter it."""
     views: int = 4400
@@ -54,10 +54,6 @@ class Profile(Detector):
         require_range("closeness", self.closeness, 0)
 
     def fit(self, clean: Clean) -> State:
-        levels = len(clean.network.shapes)
-        require(
-            (self.levels or 1) <= levels, f"detector.levels must be at most this model's {levels}, got {self.levels}"
-        )
         require(clean.images.ndim == 4, "profile needs images of shape (channels, height, width)")
         require(len(clean.images) <= MAX_VIEWS, f"profile fits on at most {MAX_VIEWS:,} clean images")
         blocks, logits = self._describe_views(clean)
@@ -85,9 +81,9 @@ class Profile(Detector):
         """A block of features for each level, from the weights at which its vertices enter, and one for the bars."""
         shapes, bounds = batch.network.shapes, batch.network.bounds
         blocks = []
-        for level in range(self.levels or len(shapes) // 2):
+        for level, shape in enumerate(shapes[: self.levels or len(shapes) // 2]):
             entries = np.stack([each.entries[bounds[level] : bounds[level + 1]] for each in batch.persistences])
-            blocks.append(np.sqrt(_coarse(entries, shapes[level])))
+            blocks.append(np.sqrt(_coarse(entries, shape)))
         bars = [longest_bars(each.diagram, self.bars).ravel() for each in batch.persistences]
         return [*blocks, np.array(bars, np.float32)]
 

@@ -13,7 +13,7 @@ from tropbench.topology import Graph, Persistence, longest_bars, wasserstein
 class _SubgraphRule(Detector):
     lifetime: float | None = None
     """λ, in the units of the edge weights. By default it follows from `relative_lifetime`."""
-    relative_lifetime: float = 0.1
+    relative_lifetime: float = 2.0
     """λ as a multiple of the median weight of a clean image's edges."""
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class MaxNode(_SignatureRule):
     """Flags an image whose most similar signature is not its predicted class's."""
 
     name = "max_node"
-    relative_lifetime: float = 0.01
+    relative_lifetime: float = 0.1
 
     def score(self, state: State, batch: Batch) -> np.ndarray:
         return -lead(self.similarities(state, batch), batch.predictions)

@@ -91,8 +91,8 @@ def draw_roc(path: Path, scores: Scores) -> None:
             for index, (detector, sets) in enumerate(scores.items()):
                 clean, others = next(iter(sets.values())), sets[label]
                 truth = np.arange(len(clean) + len(others)) >= len(clean)
-                curve = roc_curve(truth, np.concatenate([clean, others]))[:2] if len(others) else ([], [])
-                axes.plot(*curve, label=detector, linewidth=1 if index else 2.2)
+                x, y, _ = roc_curve(truth, np.concatenate([clean, others])) if len(others) else np.empty((3, 0))
+                axes.plot(x, y, label=detector, linewidth=1 if index else 2.2)
             axes.set(title=label, xlabel="clean images flagged", ylabel="flagged")
         _legend(figure)
 

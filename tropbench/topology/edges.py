@@ -4,7 +4,7 @@ The kernels index with unsigned integers, which spares numba's test for negative
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, SupportsInt
 
 import numpy as np
 from numba import njit
@@ -67,9 +67,9 @@ def heaviest(sources: np.ndarray, targets: np.ndarray, signals: np.ndarray, rho:
 
 
 @njit(cache=True)
-def _kept(nonzero: int, rho: float) -> int:
+def _kept(nonzero: SupportsInt, rho: float) -> int:
     # The nudge makes 0.29 of 100 come to 29, not 28.
-    return max(1, nonzero - int(rho * nonzero + 1e-6))
+    return max(1, int(nonzero) - int(rho * int(nonzero) + 1e-6))
 
 
 @njit(cache=True)
@@ -79,17 +79,17 @@ def _ranked(weights: np.ndarray, rank: int) -> np.float32:
     Non-negative floats order as their bits do. Counting is vectorised and, unlike a partition, blind to ties.
     """
     bits = weights.view(np.int32)
-    low, high = _TINY_BITS, _largest(bits) + 1
+    low, high = _TINY_BITS, int(_largest(bits)) + 1
     while high - low > 1:
         middle, count = np.int32((low + high) // 2), np.int32(0)
         for index in range(len(bits)):
             count = np.int32(count + (bits[index] >= middle))
-        low, high = (middle, high) if count >= rank else (low, middle)
+        low, high = (int(middle), high) if count >= rank else (low, int(middle))
     return _as_float(low)
 
 
 @njit(cache=True)
-def _as_float(bits: int) -> np.float32:
+def _as_float(bits: SupportsInt) -> np.float32:
     return np.int32(bits).view(np.float32)
 
 
@@ -102,7 +102,7 @@ def _largest(bits: np.ndarray) -> np.int32:
 
 
 @njit(cache=True)
-def _reaching(values: np.ndarray, level: float) -> np.ndarray:
+def _reaching(values: np.ndarray, level: np.float32) -> np.ndarray:
     """np.flatnonzero(values >= level), without a branch to mispredict."""
     found, count = np.empty(len(values), np.uint32), 0
     for index in range(len(values)):

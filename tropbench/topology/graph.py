@@ -51,14 +51,17 @@ class Graph:
 
     @property
     def vertices(self) -> np.ndarray:
-        return np.union1d(self.sources, self.targets)
+        present = np.zeros(self.bounds[-1], bool)
+        present[self.sources] = present[self.targets] = True
+        return np.flatnonzero(present)
 
     def select(self, edges: np.ndarray | slice) -> "Graph":
         return Graph(self.sources[edges], self.targets[edges], self.signals[edges], self.bounds)
 
     def layer(self, index: int) -> "Graph":
         """The edges from level `index` to the next."""
-        return self.select(slice(*np.searchsorted(self.sources, np.int32(self.bounds[index : index + 2]))))
+        start, stop = np.searchsorted(self.sources, np.array(self.bounds[index : index + 2], np.int32))
+        return self.select(slice(start, stop))
 
 
 @dataclass(frozen=True)
@@ -109,11 +112,11 @@ class Network:
             for image, *rows in zip(batch.numpy(), *arrays, strict=True):
                 yield Activity(rows[:-1], image, rows[-1])
 
-    def graph(self, activity: Activity, rho: Rho = RHO) -> Graph:
+    def graph(self, activity: Activity, rho_by_layer: list[float]) -> Graph:
         # Standardisation is folded into the first layer, so that a black pixel has no edges.
         carried = [activity.image.ravel() * self._gains, *activity.inputs[1:]]
-        by_layer = zip(self._layers, activity.inputs, carried, self.rho_by_layer(rho), strict=True)
-        return self._join([layer(*arguments) for layer, *arguments in by_layer])
+        by_layer = zip(self._layers, activity.inputs, carried, rho_by_layer, strict=True)
+        return self._join([layer(inputs, values, share) for layer, inputs, values, share in by_layer])
 
     def graphs(self, images: Tensor, rho: Rho = RHO) -> Iterator[Graph]:
         by_layer = self.rho_by_layer(rho)

@@ -127,11 +127,11 @@ def _spanning_forest(
         exits, size = _heaviest_exits(crossing, size, trees)
         for key in exits:
             if key:
-                edge = np.uint32(key)
-                one, other = _root(trees, crossing[edge, 0]), _root(trees, crossing[edge, 1])
+                row = np.uint32(key)
+                one, other = _root(trees, crossing[row, 0]), _root(trees, crossing[row, 1])
                 trees[max(one, other)] = min(one, other)
-                pairs[found, 0], pairs[found, 1] = crossing[edge, 0], crossing[edge, 1]
-                strengths[found] = crossing[edge, 2]
+                pairs[found, 0], pairs[found, 1] = crossing[row, 0], crossing[row, 1]
+                strengths[found] = crossing[row, 2]
                 found += one != other
         for basin in range(count):
             trees[basin] = trees[trees[basin]]
@@ -149,7 +149,7 @@ def _heaviest_exits(crossing: np.ndarray, size: int, trees: np.ndarray) -> tuple
         key = (np.uint64(weight) << np.uint64(32) | remaining) * np.uint64(here != there)
         exits[here], exits[there] = max(exits[here], key), max(exits[there], key)
         remaining += np.uint64(here != there)
-    return exits, np.int64(remaining)
+    return exits, int(np.int64(remaining))
 
 
 @njit(cache=True)
