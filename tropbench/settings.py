@@ -44,6 +44,16 @@ class Choice:
         require(name in options, f"unknown {cls.__name__.lower()} {name!r}: choose from {', '.join(options)}")
         return options[name]
 
+    def digest(self) -> str:
+        """What else than its settings determines the option: for a user's own, the file that defines it."""
+        module = type(self).__module__
+        return "" if module.startswith("tropbench.") else source_digest(sys.modules[module])
+
+
+def source_digest(module: ModuleType) -> str:
+    file = getattr(module, "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes() if file else b"").hexdigest()
+
 
 def import_users_module(name: str) -> ModuleType:
     """Import a module that the user named, from the current folder or the environment."""
@@ -57,7 +67,7 @@ def import_users_module(name: str) -> ModuleType:
 
 def as_dict(settings: Any) -> Any:
     if dataclasses.is_dataclass(settings):
-        name = {"name": settings.name} if isinstance(settings, Choice) else {}
+        name: dict[str, Any] = {"name": settings.name} if isinstance(settings, Choice) else {}
         return name | {f.name: as_dict(getattr(settings, f.name)) for f in dataclasses.fields(settings)}
     if isinstance(settings, tuple | list):
         return [as_dict(item) for item in settings]

@@ -8,8 +8,8 @@ from tropbench.attacks import Ddn, attack
 def test_it_follows_foolbox(tropical):
     foolbox = pytest.importorskip("foolbox", reason="the peers come with `make bench`")
     model, images, labels = tropical
-    # Steps as long as the image is wide amplify the rounding of single precision.
-    model, images = model.double(), images.double()
+    # Without the top: on its flat spots, each library draws its own random directions.
+    model, labels = model[:-1], model[:-1](images).argmax(1)
     theirs = foolbox.attacks.DDNAttack(steps=30).run(foolbox.PyTorchModel(model.eval(), (0, 1), "cpu"), images, labels)
     ours = attack(model, images, labels, gd=Ddn(steps=30))
     assert ours.success.all()

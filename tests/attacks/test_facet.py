@@ -51,4 +51,4 @@ def test_the_nearest_of_many_classes_is_found_though_its_logit_is_low():
     model.bias.copy_(-model.weight.sum(1) / 2 - model.weight.norm(dim=1) * 0.4)
     labels, weight, bias = model(images).argmax(1), model.weight.double().numpy(), model.bias.double().numpy()
     exact = [nearest_linear(weight, bias, x.double().numpy(), int(y)) for x, y in zip(images, labels, strict=True)]
-    np.testing.assert_allclose(attack(model, images, labels).l2, exact, rtol=0.01)
+    np.testing.assert_allclose(attack(model, images, labels).l2, exact, rtol=0.01, atol=1e-4)

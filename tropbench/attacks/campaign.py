@@ -106,5 +106,6 @@ def attack(
         passes[rows] += found["passes"]
         events[rows] += found["events"]
     survives = torch.cat([fools(model, rounded(best[rows]), goal[rows]) for rows, start in tasks if not start])
-    fields = (best, l2, passes, survives & l2.isfinite(), logits.argmax(1) != labels, events)
-    return AttackResult(*(tensor.to(home) for tensor in fields), reused)
+    best, l2, passes, events = (tensor.to(home) for tensor in (best, l2, passes, events))
+    misclassified = (logits.argmax(1) != labels).to(home)
+    return AttackResult(best, l2, passes, survives.to(home) & l2.isfinite(), misclassified, events, reused)

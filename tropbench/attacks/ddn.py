@@ -12,6 +12,7 @@ from tropbench.attacks.problem import Method, Problem, unit
 from tropbench.errors import require, require_positive, require_range
 
 _FIRST_RATE, _LAST_RATE = 1.0, 0.01
+_RANDOM_DIRECTIONS = 16
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,14 @@ class Ddn(Method):
         points, originals = starts, problem.originals
         norm = torch.full_like(problem.goal.lead, self.norm)
         farthest = torch.maximum(problem.high - originals, originals - problem.low).norm(dim=1)
-        free = problem.high > problem.low
+        free, random = problem.high > problem.low, problem.directions(_RANDOM_DIRECTIONS)
         for step in range(self.steps):
             found = problem.evaluate(points, log_odds)
             rate = _LAST_RATE + (_FIRST_RATE - _LAST_RATE) * (1 + math.cos(math.pi * step / self.steps)) / 2
             norm = torch.where(found.margin < 0, norm * (1 - self.gamma), norm * (1 + self.gamma)).minimum(farthest)
-            direction = unit(points - originals - rate * unit(found.gradient * free))
+            downhill = unit(found.gradient * free)
+            # On a flat spot, as tropical layers have, a random direction stands in.
+            downhill = downhill.where(downhill.any(1, keepdim=True), random[:, step % _RANDOM_DIRECTIONS])
+            direction = unit(points - originals - rate * downhill)
             points = problem.clip(originals + norm[:, None] * direction)
             yield (step + 1) / self.steps

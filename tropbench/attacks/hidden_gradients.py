@@ -29,7 +29,7 @@ class Finding:
 
 def findings(distances: Mapping[str, np.ndarray], flat: np.ndarray) -> list[Finding]:
     """`flat` marks the images at which the gradient is zero."""
-    found = [_finding("zero gradient", flat.mean(), "the gradient is zero at {} of the images", flat.all())]
+    found = [_finding("zero gradient", flat.mean(), "the gradient is zero at {} of the images", bool(flat.all()))]
     for name, l2 in distances.items():
         if name not in (DOUBLED, TRANSFER, NOISE):
             words = f"{name} fails at any radius on {{}}"
@@ -58,4 +58,4 @@ def verdict(found: list[Finding]) -> str:
 
 
 def _finding(test: str, share: float, words: str, doubts_result: bool = True) -> Finding:
-    return Finding(test, float(share), bool(share > TOLERATED), words.format(f"{share:.0%}"), bool(doubts_result))
+    return Finding(test, float(share), bool(share > TOLERATED), words.format(f"{share:.0%}"), doubts_result)

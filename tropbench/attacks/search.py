@@ -1,7 +1,5 @@
 """The unit of an attack's work, and of what the store keeps: one batch from one start."""
 
-import inspect
-import sys
 import zlib
 from collections.abc import Generator
 from dataclasses import dataclass, replace
@@ -72,9 +70,7 @@ class Search:
     def _path(self, images: Tensor, free: Tensor, goal: Goal, start: int) -> Path | None:
         if not self.store:
             return None
-        # A user's method changes with each edit of its file, ours with the version.
-        module = type(self.method).__module__
-        code = __version__ if module.startswith("tropbench.") else inspect.getsource(sys.modules[module])
+        code = self.method.digest() or __version__
         data = digest_of(images, free, goal.classes)
         key = fingerprint(code, self.method, self.seed, start, data, goal.targeted, self.kappa)
         return self.store / f"{self.method.name}-{key}.npz"

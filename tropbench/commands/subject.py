@@ -88,13 +88,14 @@ class Subject:
     def key(self) -> str:
         """Changes with the model's weights, layers or code."""
         weights = digest_of(*self.model.state_dict().values())
-        return fingerprint(self.settings.model, self.settings.model.digest(), self.settings.top, weights)
+        model, top = self.settings.model, self.settings.top
+        return fingerprint(model, model.digest() + top.digest(), top, weights)
 
     def attack(self, images: Tensor, labels: Tensor, **options: Any) -> AttackResult:
         """`attacks.attack` with the run's seed. Each finished batch stays in the store."""
         store = self.settings.store / "attacks" / self.key
         require_writable(store, "store")
-        defaults = {"seed": self.settings.seed, "store": store, "progress": self.progress}
+        defaults: dict[str, Any] = {"seed": self.settings.seed, "store": store, "progress": self.progress}
         return attack(self.model, images, labels, **(defaults | options))
 
     def first_correct(self, n: int, leave_out: int | None = None) -> Selection:
@@ -124,7 +125,7 @@ def load_subject(settings: ModelExperiment, context: Context, fine_tune: bool = 
         checkpoint = load_checkpoint(settings.checkpoint, custom)
         require(
             checkpoint.shape == dataset.shape,
-            f"checkpoint {checkpoint.path} takes images of shape {checkpoint.shape}, but the data's are {dataset.shape}",
+            f"checkpoint {checkpoint.path} takes images of {checkpoint.shape}, but the data's are {dataset.shape}",
         )
     elif fine_tune or not (custom and custom.weights and isinstance(settings.top, NoTop)):
         if not checkpoint_path(settings.blueprint, dataset, settings.store).exists():

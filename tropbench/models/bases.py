@@ -43,10 +43,6 @@ class Model(Choice):
         """A fresh classifier for images of this (channels, height, width)."""
         raise NotImplementedError
 
-    def digest(self) -> str:
-        """Whatever else than its settings determines the model."""
-        return ""
-
 
 @dataclass(frozen=True)
 class _Chain(Model):
@@ -144,7 +140,7 @@ def _dense_after(layers: list[nn.Module], shape: Shape, neurons: int) -> nn.Line
     width = _width(layers, shape)
     require(
         width * neurons <= MAX_DENSE_WEIGHTS,
-        f"images of shape {shape} need a {width:,} x {neurons:,} layer, over the limit of {MAX_DENSE_WEIGHTS:,} weights",
+        f"images of {shape} need a {width:,} x {neurons:,} layer, over the limit of {MAX_DENSE_WEIGHTS:,} weights",
     )
     return nn.Linear(width, neurons)
 

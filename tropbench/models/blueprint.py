@@ -29,14 +29,6 @@ class Blueprint:
 
     def file_name(self, dataset: Dataset) -> str:
         """Data counts by its content, so that an edited file never finds a stale checkpoint."""
-        key = fingerprint(
-            FORMAT,
-            self.model,
-            self.model.digest(),
-            self.top,
-            dataset.digest,
-            dataset.classes,
-            self.train,
-            self.seed,
-        )
+        code = self.model.digest() + self.top.digest()
+        key = fingerprint(FORMAT, self.model, code, self.top, dataset.digest, dataset.classes, self.train, self.seed)
         return f"{self.model.name}-{self.top.name}-{key}.safetensors"

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import safetensors.torch
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from tropbench.errors import InputError, first_line, reading, require
 from tropbench.models.bases import Model, Shape, with_top
 from tropbench.models.tops import NoTop, Top
-from tropbench.settings import import_users_module
+from tropbench.settings import import_users_module, source_digest
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,12 @@ class Custom(Model):
 
     def digest(self) -> str:
         """Editing the factory's file or replacing the weights makes another model."""
-        source = getattr(self._module(), "__file__", None)
-        digest = hashlib.sha256(Path(source).read_bytes() if source else b"")
-        if self.weights:
-            with reading(self.weights, "model.weights"):
-                digest.update(self.weights.read_bytes())
-        return digest.hexdigest()
+        if not self.weights:
+            return source_digest(self._module())
+        with reading(self.weights, "model.weights"):
+            return source_digest(self._module()) + hashlib.sha256(self.weights.read_bytes()).hexdigest()
 
-    def _module(self) -> object:
+    def _module(self) -> ModuleType:
         return import_users_module(self.factory.partition(":")[0].removesuffix(".py"))
 
     def _factory(self) -> Callable[..., nn.Module]:
