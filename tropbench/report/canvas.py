@@ -14,8 +14,6 @@ _STYLE = {
     "axes.spines.right": False,
     "font.size": 9,
     "legend.frameon": False,
-    # A user's label with dollar signs stays text.
-    "text.parse_math": False,
 }
 
 

@@ -38,7 +38,7 @@ def draw_examples(
             titles = (before[column], after[column], f"L2 {np.linalg.norm(change):.2f}")
             for axes, picture, title in zip(grid[:, column], (original, image, amplified), titles, strict=True):
                 axes.imshow(picture.transpose(1, 2, 0), cmap="gray", vmin=0, vmax=1)
-                axes.set_title(title[:14], fontsize=9)
+                axes.set_title(title[:14], fontsize=9, parse_math=False)  # A class name may hold $.
         for axes, label in zip(grid[:, 0], ("original", "adversarial", "change"), strict=True):
             axes.set_ylabel(label)
 
