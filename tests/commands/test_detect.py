@@ -80,6 +80,7 @@ def test_clean_images_are_disjoint_from_each_other_and_from_attacked_ones():
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
+        (["model=resnet18"], "cannot read the graph of layer 1.layer1.0 (BasicBlock)"),
         (["rho=1"], "rho must be at least 0 and below 1"),
         (["detector=edge_count", "detector.lifetime=-1"], "detector.lifetime must be at least 0"),
         (["kappa=[0,-1]"], "kappa must be at least 0"),

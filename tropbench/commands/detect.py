@@ -63,7 +63,7 @@ class Settings(ModelExperiment):
 
 def run(settings: Settings, context: Context) -> Outcome:
     images = read_images(settings.images) if settings.images else None
-    subject = load_subject(settings, context)
+    subject = load_subject(settings, context, vet=Network)
     return _evaluate(settings, subject, context) if images is None else _judge(settings, subject, images, context)
 
 

@@ -59,7 +59,9 @@ def measure_evasion(
             rows, passes = torch.searchsorted(chosen.indices, each.sources).numpy(), scores[0] <= fitted.threshold
             np.minimum.at(fools, rows, each.l2.numpy())
             np.minimum.at(evades, rows[passes], each.l2.numpy()[passes])
-    farthest = max(float(found[np.isfinite(found)].max(initial=1e-3)) for found in (fools, evades))
+    # The radii leave out the farthest tenth, lest one image decide their scale.
+    reached = evades[np.isfinite(evades)]
+    farthest = float(np.quantile(reached, 0.9)) if reached.any() else 1.0
     radii = np.asarray(MaxNLocator(7, steps=[1, 2, 5]).tick_values(0, farthest))[1:]
     name = fitted.detector.name
     draw_evasion(folder / "evasion.png", {"fools the network": fools, f"also passes {name}": evades}, radii[-1])

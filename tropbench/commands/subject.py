@@ -1,6 +1,6 @@
 """The trained model that a command works on, and the settings that choose it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -115,8 +115,13 @@ class Subject:
         return Selection(indices, test.images(indices), test.labels[indices], scanned - len(places))
 
 
-def load_subject(settings: ModelExperiment, context: Context, fine_tune: bool = False) -> Subject:
-    """Find or train the model. A custom classifier's own weights are used as they are, unless to `fine_tune`."""
+def load_subject(
+    settings: ModelExperiment, context: Context, fine_tune: bool = False, vet: Callable[..., object] | None = None
+) -> Subject:
+    """Find or train the model. A custom classifier's own weights are used as they are, unless to `fine_tune`.
+
+    `vet(model, image_shape)` may refuse a model before it is trained.
+    """
     device = _device(settings.device)
     dataset = settings.data.load()
     custom = settings.model if isinstance(settings.model, Custom) else None
@@ -130,9 +135,10 @@ def load_subject(settings: ModelExperiment, context: Context, fine_tune: bool = 
     elif fine_tune or not (custom and custom.weights and isinstance(settings.top, NoTop)):
         if not checkpoint_path(settings.blueprint, dataset, settings.store).exists():
             require_writable(settings.store, "store")
-            require_classifier(
-                settings.build(dataset.shape, dataset.classes), dataset.test.images(slice(8)), dataset.classes
-            )
+            untrained = settings.build(dataset.shape, dataset.classes)
+            require_classifier(untrained, dataset.test.images(slice(8)), dataset.classes)
+            if vet:
+                vet(untrained, dataset.shape)
             context.say(f"No checkpoint for model={settings.model.name} top={settings.top.name} yet: training it.")
         checkpoint = trained(settings.blueprint, dataset, settings.store, device, context.progress)
     model = checkpoint.model if checkpoint else settings.build(dataset.shape, dataset.classes)
