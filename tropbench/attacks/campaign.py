@@ -15,7 +15,7 @@ from tropbench.attacks.problem import Method
 from tropbench.attacks.search import Search
 from tropbench.attacks.verify import fools, rounded, verify
 from tropbench.attacks.workers import in_order
-from tropbench.errors import require
+from tropbench.errors import require, require_range
 from tropbench.models.inference import device_of, require_classifier
 from tropbench.progress import Progress, silent
 
@@ -46,7 +46,9 @@ class AttackResult:
 
 def batch_size(images: Tensor, device: torch.device) -> int:
     """Searches, stored work and shards all divide the images at multiples of this."""
-    return max(1, min(100, 2**19 // images[0].numel())) * (1 if device.type == "cpu" else 10)
+    # Large batches spread the cost of each step's Python; small ones give a small job work for every core.
+    most = 250 if len(images) >= 1000 else 100
+    return max(1, min(most, 2**20 // images[0].numel())) * (1 if device.type == "cpu" else 10)
 
 
 @torch.inference_mode(False)
@@ -62,13 +64,15 @@ def attack(
     msp: int = 1,
     mask: Any = None,
     seed: int = 0,
+    batch: int | None = None,
     store: Path | None = None,
     progress: Progress = silent,
 ) -> AttackResult:
     """Find for each image in [0, 1] the nearest one in L2 that the model gets wrong by a logit margin of `kappa`.
 
     `targets` names the class to reach, for all images or for each. `mask` is true where a pixel may change.
-    `msp` is the number of starts. `store` is a folder, for this one model, that keeps finished searches.
+    `msp` is the number of starts, and `batch` the number of images in one search.
+    `store` is a folder, for this one model, that keeps finished searches.
     """
     method = Method.named(gd)() if isinstance(gd, str) else gd
     checks.require_settings(kappa, msp)
@@ -87,7 +91,8 @@ def attack(
         require_reachable(goal, kappa, network.centres, network.scale)
 
     search = Search(model, method, float(kappa), seed, store)
-    size = batch_size(images, images.device)
+    size = batch_size(images, images.device) if batch is None else batch
+    require_range("batch", size, 1)
     tasks = [(slice(first, first + size), start) for first in range(0, len(images), size) for start in range(msp)]
     reused = sum(search.is_stored(images[rows], free[rows], goal[rows], start) for rows, start in tasks) / len(tasks)
     works = [partial(search.run, images[rows], free[rows], goal[rows], start) for rows, start in tasks]

@@ -12,7 +12,7 @@ from tropbench.errors import InputError, first_line
 from tropbench.models import TropicalLayer
 from tropbench.models.shortcuts import with_shortcuts
 
-_MOST_ROWS = 128
+_MOST_ROWS = 256
 _CPU_CACHE_BYTES = 24 * 2**20
 _GPU_BYTES = 2**30
 

@@ -65,14 +65,15 @@ def run(settings: Settings, context: Context) -> Outcome:
     fixed_target = settings.target if isinstance(settings.target, int) else None
     require_range("target", fixed_target or 0, 0, classes - 1)
     chosen, targets = _aimed(subject.first_correct(settings.n, fixed_target), settings, classes)
-    rows = _own_rows(settings, len(chosen.labels), batch_size(chosen.images, device_of(subject.model)))
+    batch = batch_size(chosen.images, device_of(subject.model))
+    rows = _own_rows(settings, len(chosen.labels), batch)
     if rows.start >= len(chosen.labels):
         return Outcome({}, [Table("attack", "No batch fell to this shard", ["Attacked"], [["0"]])])
     chosen, targets = chosen[rows], None if targets is None else targets[rows]
 
     began = time.perf_counter()
     options = {"gd": settings.gd, "targets": targets, "kappa": settings.kappa, "msp": settings.msp}
-    result = subject.attack(chosen.images, chosen.labels, **options)
+    result = subject.attack(chosen.images, chosen.labels, batch=batch, **options)
     metrics = _metrics(result, chosen) | {"seconds": time.perf_counter() - began}
     if isinstance(settings.gd, Altered):
         metrics["tau_shrinks"] = int(result.events.sum())

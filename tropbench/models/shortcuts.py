@@ -51,6 +51,23 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.to(memory_format=torch.channels_last)
 
 
+def _folded(x: Tensor) -> Tensor:
+    """Each 2x2 cell of pixels as channels, channels-last. pixel_unshuffle takes two to three times as long."""
+    count, channels, height, width = x.shape
+    if channels == 1:
+        return (
+            x.flatten(1).index_select(1, _cell_order(height, width)).view(count, -1, width // 2, 4).permute(0, 3, 1, 2)
+        )
+    cells = x.permute(0, 2, 3, 1).reshape(count, height // 2, 2, width // 2, 2 * channels).transpose(2, 3)
+    return cells.flatten(3).permute(0, 3, 1, 2)
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _cell_order(height: int, width: int) -> Tensor:
+    return torch.arange(height * width).view(height // 2, 2, width // 2, 2).transpose(1, 2).flatten()
+
+
 class _Block(nn.Module):
     """A convolution, an activation and a 2x2 pooling."""
 
@@ -62,7 +79,7 @@ class _Block(nn.Module):
         # A last odd row or column of the convolution's output would fall outside every pooling window.
         odd_row, odd_column = ((size - k + 1) % 2 for size, k in zip(x.shape[2:], self.conv.kernel_size, strict=True))
         margins = (right, right - odd_column, down, down - odd_row)
-        return _channels_last(F.pad(x, margins) if any(margins) else x)
+        return F.pad(x, margins) if any(margins) else x
 
 
 class _TanhAverage(_Block):
@@ -73,7 +90,7 @@ class _TanhAverage(_Block):
         # Where each weight of the folded filters comes from, counted from 1; 0 stands for a zero.
         numbered = torch.arange(1, conv.weight.numel() + 1).view(conv.weight.shape)
         shifted = [F.pad(numbered, (right, 1 - right, down, 1 - down)) for down in (0, 1) for right in (0, 1)]
-        self.sources = F.pixel_unshuffle(torch.cat(shifted), 2).permute(0, 2, 3, 1).contiguous()
+        self.sources = _folded(torch.cat(shifted)).permute(0, 2, 3, 1).contiguous()
         self.halved_sum = torch.eye(conv.out_channels).repeat(1, 4)[..., None, None] / 2
         self.minus_one = -torch.ones(conv.out_channels)
 
@@ -83,13 +100,14 @@ class _TanhAverage(_Block):
         x = self.padded(x, *(pad - 2 * whole for pad, whole in zip(self.conv.padding, cells, strict=True)))
         # tanh(u) = 2 sigmoid(2u) - 1, and the sigmoid kernel takes a third of the time.
         weight = F.pad(2 * self.conv.weight.flatten(), (1, 0)).take(self.sources).permute(0, 3, 1, 2)
-        folded = F.conv2d(_channels_last(F.pixel_unshuffle(x, 2)), weight, 2 * self.conv.bias.repeat(4), 1, cells)
+        folded = F.conv2d(_folded(x), weight, 2 * self.conv.bias.repeat(4), 1, cells)
         return F.conv2d(folded.sigmoid_(), self.halved_sum, self.minus_one)
 
 
 class _ReluMax(_Block):
     def forward(self, x: Tensor) -> Tensor:
-        return _SparseBackward.apply(self.padded(x, *self.conv.padding), self.conv.weight, self.conv.bias).relu()
+        x = _channels_last(self.padded(x, *self.conv.padding))
+        return _SparseBackward.apply(x, self.conv.weight, self.conv.bias).relu()
 
 
 _BLOCKS: dict[tuple[type | None, ...], type[_Block]] = {
