@@ -76,10 +76,12 @@ def _nearest_facets(
     shortfall = distance[:, :, None, None] - high[..., :, None] - low[..., None, :]
     can_hold = apart.gather(2, ks)[..., :, None] - apart.gather(2, ls)[..., None, :] > needed[..., None]
     order = shortfall.where(can_hold, torch.inf).flatten(1).argsort(dim=1, stable=True)
-    which, k, l = torch.unravel_index(order[:, torch.arange(count) % order.shape[1]], shortfall.shape[1:])  # noqa: E741
+    best = order[:, torch.arange(count) % order.shape[1]]
+    # torch.unravel_index would import sympy, which takes longer than a small attack.
+    which, upper, lower = best // tried**2, best // tried % tried, best % tried
     images = torch.arange(len(features), device=features.device)[:, None]
-    pair = torch.stack([ks[images, which, k], ls[images, which, l]], 2)
-    return classes.gather(1, which), pair.where(can_hold[images, which, k, l, None], FREE)
+    pair = torch.stack([ks[images, which, upper], ls[images, which, lower]], 2)
+    return classes.gather(1, which), pair.where(can_hold[images, which, upper, lower, None], FREE)
 
 
 def shortfall(problem: Problem, routes: Routes, outputs: Outputs, temperature: float, pinned: bool) -> Tensor:
