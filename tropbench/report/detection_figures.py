@@ -31,7 +31,7 @@ class Example:
 
 def draw_diagrams(path: Path, examples: Sequence[Example], lifetime: float) -> None:
     reach = 1.05 * max(example.diagram.max(initial=1e-9) for example in examples)
-    with drawing(path, 4 * len(examples), 3.9) as figure:
+    with drawing(path, 4 * len(examples), 4.3) as figure:
         for axes, example in zip(figure.subplots(1, len(examples), squeeze=False)[0], examples, strict=True):
             axes.plot([0, reach], [0, reach], color="grey", linewidth=0.8)
             axes.axline((lifetime, 0), slope=1, color="grey", linestyle=":", label="lifetime λ")
