@@ -42,17 +42,22 @@ def timed(work):
     return work(), clock() - began
 
 
+# A process inherits its parent's peak memory, so a small one stands between us and the one that is measured.
+_MEASURE = """
+import os, resource, subprocess, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+subprocess.run(sys.argv[2:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
 def run_command(*words, cores=None):
-    """The seconds and the peak megabytes of a whole tropbench process, on the first `cores` cores."""
-    pin = cores and (lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores]))
+    """The seconds and the peak megabytes of a whole tropbench process, on the first `cores` cores. Linux only."""
+    command = [sys.executable, "-c", _MEASURE, cores or os.cpu_count(), sys.executable, "-m", "tropbench", *words]
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        command = [sys.executable, "-m", "tropbench", *map(str, words)]
-        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, preexec_fn=pin)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"failed: {' '.join(command)}")
-    return time.perf_counter() - began, usage.ru_maxrss / 1024
+        kilobytes = subprocess.check_output(list(map(str, command)), cwd=folder)
+        return time.perf_counter() - began, int(kilobytes) / 1024
 
 
 def show(header, rows):

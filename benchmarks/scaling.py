@@ -13,12 +13,12 @@ options = arguments(__doc__, effort=0.25)
 checkpoint = trained(Blueprint(), Mnist().load(), options.store).path
 attack = ["attack", f"checkpoint={checkpoint}"]
 
-sweep = [*attack, "-m", "seed=range(8)", "n=300"]
+sweep = [*attack, "-m", "seed=range(8)", "n=500"]
 one, two = run_command(*sweep, cores=1)[0], run_command(*sweep, "hydra/launcher=joblib", cores=2)[0]
 show(["8 jobs on one core, seconds", "with joblib on two", "speed-up"], [[one, two, one / two]])
 
 rows = []
-for size in (["n=1000"], ["n=10000"], ["n=100", "msp=20"]):
+for size in (["n=1000"], ["n=10000"], ["n=20", "msp=30"]):
     with tempfile.TemporaryDirectory() as out:
         seconds, megabytes = run_command(*attack, f"gd.effort={options.effort}", *size, f"out={out}")
         metrics = json.loads(Path(out, "result.json").read_bytes())["metrics"]

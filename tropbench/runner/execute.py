@@ -1,5 +1,7 @@
 """Running one job in this process and saving what it gives."""
 
+import atexit
+import gc
 import os
 import platform
 import sys
@@ -21,6 +23,9 @@ from tropbench.runner.console import Terminal
 from tropbench.runner.plan import Job
 
 _LIBRARIES = ("torch", "torchvision", "numpy", "scipy", "numba", "gudhi")
+
+# Collecting torch's objects as the process ends would add half a second to every command and every worker.
+atexit.register(gc.freeze)
 
 
 def execute(job: Job, folder: Path, invocation: str, terminal: Terminal) -> None:
