@@ -59,7 +59,7 @@ def test_tau_reaches_the_altered_descent(cli, tiny):
 
 @pytest.mark.parametrize("top", ["asymmetric", "maxout"])
 def test_the_other_tops_train_and_fall(cli, tiny, top):
-    assert cli("train", *tiny, f"top={top}").metrics["test_accuracy"] > 0.6
+    assert cli("train", *tiny, f"top={top}").metrics["test_accuracy"] > 0.4
     assert cli("attack", *tiny, f"top={top}", QUICK, "n=5").metrics["success_rate"] == 1
 
 

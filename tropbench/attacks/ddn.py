@@ -38,15 +38,18 @@ class Ddn(Method):
 
         points, originals = starts, problem.originals
         norm = torch.full_like(problem.goal.lead, self.norm)
+        steepest = torch.zeros_like(norm)
         farthest = torch.maximum(problem.high - originals, originals - problem.low).norm(dim=1)
         free, random = problem.high > problem.low, problem.directions(_RANDOM_DIRECTIONS)
         for step in range(self.steps):
             found = problem.evaluate(points, log_odds)
             rate = _LAST_RATE + (_FIRST_RATE - _LAST_RATE) * (1 + math.cos(math.pi * step / self.steps)) / 2
             norm = torch.where(found.margin < 0, norm * (1 - self.gamma), norm * (1 + self.gamma)).minimum(farthest)
-            downhill = unit(found.gradient * free)
-            # On a flat spot, as tropical layers have, a random direction stands in.
-            downhill = downhill.where(downhill.any(1, keepdim=True), random[:, step % _RANDOM_DIRECTIONS])
+            # On a flat spot, as tropical layers have, the gradient is rounding noise, and a random direction stands in.
+            gradient = found.gradient * free
+            steepest = steepest.maximum(slope := gradient.norm(dim=1))
+            is_flat = slope <= 100 * torch.finfo(slope.dtype).eps * steepest.maximum(found.value.abs())
+            downhill = torch.where(is_flat[:, None], random[:, step % _RANDOM_DIRECTIONS], unit(gradient))
             direction = unit(points - originals - rate * downhill)
             points = problem.clip(originals + norm[:, None] * direction)
             yield (step + 1) / self.steps
