@@ -13,7 +13,7 @@ from tropbench.errors import require_range
 
 LEAST_EFFORT, MOST_EFFORT = 0.01, 200
 
-_RACE = ((10, 7), (5, 8), (3, 12), (1, 68))
+_RACE = ((10, 7), (5, 7), (3, 12), (1, 85))
 """Routes per image, and steps, in each heat at effort 1."""
 _FREE_ROUTES = 9
 _MOST_CLASSES = 128
@@ -22,8 +22,10 @@ _RETRIES, _SETTLED = 2, 0.01
 
 _SHRINK = (0.7, 0.02)
 """The share of the perturbation that the first and the last step take back."""
+_DITHER = 0.5
+"""The first step reads the gradient where each pixel's change is off by about this share. It falls to 0."""
 _CALM = 0.1
-"""The factor on it at the end of each heat."""
+"""The factor on both at the end of each heat."""
 _TEMPERATURE = (0.12, 0.003)
 """Of the smoothed max and min, at the first and the last step, in units of the image's margin."""
 _RELU_SOFTNESS = 0.5
@@ -41,7 +43,7 @@ _LANDINGS = 8
 class Facet(Method):
     name = "facet"
     effort: float = 1.0
-    """About 220 passes per image for each unit."""
+    """About 230 passes per image for each unit."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -130,9 +132,9 @@ class _Slide:
     def step(self, time: float, calm: float) -> None:
         # Long steps pass over the small dents of a ReLU network's boundary, so they last well into the search.
         # A target must beat several classes at once, which takes more short steps to settle.
-        shrink = calm * _between(*_SHRINK, time ** (1.5 if self.problem.goal.targeted else 3))
+        shrink = calm * _between(*_SHRINK, time ** (1.5 if self.problem.goal.targeted else 2.5))
         length = self.change.norm(dim=1)
-        normal, outside = self._linearise(time)
+        normal, outside = self._linearise(time, calm * _DITHER * (1 - time))
         # At an edge between facets every step lands just outside the other one, so a miss widens the aim.
         self.overshoot = (self.overshoot + torch.where(outside > 0, 0.02, -0.02)).clamp(min=0.001)
         drop = outside + shrink * (self.overshoot * length - torch.linalg.vecdot(normal, self.change))
@@ -152,7 +154,7 @@ class _Slide:
             change, _ = slide._descend(slide.change, normal, outside + 1e-4 * 2.5**attempt * length, _GROWTH * length)
             slide = _Slide(slide.problem[missed], slide.routes[missed], change[missed])
 
-    def _linearise(self, time: float) -> tuple[Tensor, Tensor]:
+    def _linearise(self, time: float, dither: float = 0.0) -> tuple[Tensor, Tensor]:
         """The boundary's unit normal, and how far outside it each point lies."""
         self.problem.network.soften_relus(_RELU_SOFTNESS * max(0, 1 - time / _SOFT_UNTIL))
         temperature = _between(*_TEMPERATURE, time)
@@ -160,9 +162,14 @@ class _Slide:
         def objective(outputs: Outputs, rows: slice) -> Tensor:
             return shortfall(self.problem[rows], self.routes[rows], outputs, temperature, time < _PINNED_UNTIL)
 
-        found = self.problem.evaluate(self.problem.originals + self.change, objective)
+        # Gradients read beside the point average over the dents of a rough boundary, in which a search would stick.
+        # All rows share the noise, so that an image's place among the others plays no part.
+        noise = torch.randn(self.change.shape[1], generator=torch.Generator().manual_seed(round(1e9 * time)))
+        beside = (self.change * (1 + dither * noise).to(self.change)).clamp_(self.low, self.high)
+        found = self.problem.evaluate(self.problem.originals + beside, objective)
         steepness = found.gradient.norm(dim=1).clamp(min=1e-30)
-        return found.gradient.div_(steepness[:, None]), found.value / steepness
+        normal = found.gradient.div_(steepness[:, None])
+        return normal, found.value / steepness - torch.linalg.vecdot(normal, beside.sub_(self.change))
 
     def _descend(self, start: Tensor, normal: Tensor, drop: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
         """The point of the pixel box nearest `start` that lies `drop` lower along `normal`, and the slope there."""
