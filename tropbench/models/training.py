@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from tropbench.data import Split
 from tropbench.errors import require, require_positive, require_range
+from tropbench.models.adam import Adam
 from tropbench.models.inference import accuracy, device_of
 from tropbench.models.shortcuts import with_shortcuts
 from tropbench.progress import Progress
@@ -78,7 +79,8 @@ class Trainer:
         self.network = with_shortcuts(model)
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         require(parameters, "the model has no parameters to train")
-        self.optimiser = torch.optim.Adam(parameters, fused=True)
+        self.optimiser = Adam(parameters)
+        model.zero_grad()
         self.history: list[Epoch] = []
         self.best: dict[str, Tensor] = {}
 
@@ -91,12 +93,11 @@ class Trainer:
             self.history.append(Epoch(rate, loss, score))
             after_epoch()
         self.model.load_state_dict(self.best)
-        self.model.eval().zero_grad()
+        self.model.eval()
 
     def epoch(self, rate: float, progress: Progress) -> float:
         """One pass over the training images. Returns the mean loss."""
         device, done, size = device_of(self.model), len(self.history), self.settings.batch_size
-        self.optimiser.param_groups[0]["lr"] = rate
         self.network.train()
         total = torch.zeros((), device=device)
         # Seeded per epoch, so that a resumed training draws what an unbroken one would.
@@ -108,9 +109,8 @@ class Trainer:
                 images = _shifted(self.train.images(batch), self.settings.shift).to(device)
                 loss = F.cross_entropy(self.network(images), self.train.labels[batch].to(device))
                 require(loss.requires_grad, "the model has no gradient: its output is detached from its weights")
-                self.optimiser.zero_grad()
                 loss.backward()
-                self.optimiser.step()
+                self.optimiser.step(rate)
                 total += loss.detach()
                 progress("training", done * len(batches) + step, self.settings.epochs * len(batches))
         require(total.isfinite(), f"training diverged at a rate of {rate:g}: lower train.rate")
@@ -118,7 +118,7 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         groups = {"model": self.model.state_dict(), "best": self.best}
-        groups |= {f"adam{index}": moments for index, moments in self.optimiser.state_dict()["state"].items()}
+        groups |= {f"adam{index}": moments for index, moments in enumerate(self.optimiser.moments)}
         return {f"{group}/{key}": value for group, tensors in groups.items() for key, value in tensors.items()}
 
     def restore(self, state: dict[str, Tensor], history: list[Epoch]) -> None:
@@ -128,8 +128,9 @@ class Trainer:
             groups.setdefault(group, {})[key] = value
         self.model.load_state_dict(groups.pop("model"))
         self.best, self.history = groups.pop("best"), history
-        moments = {int(group.removeprefix("adam")): tensors for group, tensors in groups.items()}
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+        for index, moments in enumerate(self.optimiser.moments):
+            for name, value in groups.get(f"adam{index}", {}).items():
+                moments[name].copy_(value)
 
 
 def _shifted(images: Tensor, reach: int) -> Tensor:
