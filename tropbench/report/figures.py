@@ -31,16 +31,26 @@ def draw_examples(
 ) -> None:
     """Originals above their adversarial images and the change. Images are (count, channels, height, width)."""
     changes = images - originals
+    sizes = np.abs(changes).max((1, 2, 3), keepdims=True).clip(min=1e-12)
+    rows = {
+        "original": (originals, before),
+        "adversarial": (images, after),
+        "change": (0.5 + changes / (2 * sizes), [f"L2 {np.linalg.norm(change):.2f}" for change in changes]),
+    }
     with drawing(path, 0.4 + 0.95 * len(images), 3.4) as figure:
-        grid = figure.subplots(3, len(images), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
-        for column, (original, image, change) in enumerate(zip(originals, images, changes, strict=True)):
-            amplified = 0.5 + change / (2 * max(np.abs(change).max(), 1e-12))
-            titles = (before[column], after[column], f"L2 {np.linalg.norm(change):.2f}")
-            for axes, picture, title in zip(grid[:, column], (original, image, amplified), titles, strict=True):
-                axes.imshow(picture.transpose(1, 2, 0), cmap="gray", vmin=0, vmax=1)
-                axes.set_title(title[:14], fontsize=9, parse_math=False)  # A class name may hold $.
-        for axes, label in zip(grid[:, 0], ("original", "adversarial", "change"), strict=True):
-            axes.set_ylabel(label)
+        # One pair of axes holds all the pictures, since laying out thirty takes longer than a small attack.
+        figure.set_layout_engine("none")
+        axes = figure.add_axes((0, 0, 1, 1), xlim=(-0.4, len(images)), ylim=(3.55, 0), aspect="equal")
+        axes.set_axis_off()
+        for row, (label, (pictures, titles)) in enumerate(rows.items()):
+            top = 0.25 + 1.15 * row
+            axes.text(-0.15, top + 0.45, label, rotation=90, ha="center", va="center")
+            for left, (picture, title) in enumerate(zip(pictures, titles, strict=True)):
+                width, height = 0.9 * np.array(picture.shape[:0:-1]) / max(picture.shape[1:])
+                extent = (left, left + width, top + height, top)
+                axes.imshow(picture.transpose(1, 2, 0), cmap="gray", vmin=0, vmax=1, extent=extent)
+                # A class name may hold $.
+                axes.text(left + width / 2, top - 0.05, title[:14], ha="center", parse_math=False)
 
 
 def draw_robustness(path: Path, distances: Mapping[str, np.ndarray], images: int, reach: float) -> None:
