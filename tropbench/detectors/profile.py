@@ -126,8 +126,9 @@ def _spread(block: np.ndarray) -> float:
 
 
 def _kernel(some: np.ndarray, others: np.ndarray) -> np.ndarray:
-    # scikit-learn's would convert all the stored profiles to double precision for every batch.
-    squares = torch.cdist(torch.from_numpy(some), torch.from_numpy(others)).square_()
+    # scikit-learn's would convert all the stored profiles to double precision for every batch, and cdist copy them.
+    rows, columns = torch.from_numpy(some), torch.from_numpy(others)
+    squares = (rows.norm(dim=1)[:, None] ** 2 + columns.norm(dim=1) ** 2).addmm_(rows, columns.T, alpha=-2)
     return squares.mul_(-_KERNEL_DECAY / some.shape[1]).exp_().numpy()
 
 

@@ -1,8 +1,10 @@
 """The homology paper's four rules, and the Wasserstein distance to clean diagrams."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from tropbench.detectors.base import Batch, Clean, Detector, State, lead
 from tropbench.errors import require_range
@@ -135,10 +137,12 @@ class Wasserstein(Detector):
         return {"diagrams": np.stack(diagrams), "labels": clean.labels[chosen]}
 
     def score(self, state: State, batch: Batch) -> np.ndarray:
-        scores = []
-        for diagram, label in zip(map(self._longest, batch.persistences), batch.predictions, strict=True):
-            scores.append(np.mean([wasserstein(diagram, each) for each in state["diagrams"][state["labels"] == label]]))
-        return np.array(scores)
+        def mean_distance(diagram: np.ndarray, label: int) -> float:
+            return float(np.mean([wasserstein(diagram, each) for each in state["diagrams"][state["labels"] == label]]))
+
+        # gudhi lets go of the interpreter's lock.
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return np.array(list(pool.map(mean_distance, map(self._longest, batch.persistences), batch.predictions)))
 
     def _longest(self, persistence: Persistence) -> np.ndarray:
         return longest_bars(persistence.diagram, self.bars)
