@@ -4,7 +4,8 @@ import tempfile
 
 import numpy as np
 import torch
-from common import arguments, run_command, show, timed
+from common import arguments, show, timed
+from processes import run_command
 
 from tropbench.attacks import attack
 from tropbench.data import Mnist

@@ -4,7 +4,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from common import arguments, run_command, show
+from common import arguments, show
+from processes import run_command
 
 from tropbench.data import Mnist
 from tropbench.models import Blueprint, trained
