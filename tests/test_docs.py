@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 SMALL_MODEL = ["train.epochs=1", "train.images=1000", "top.features=64"]
-SMALL_DETECTION = ["n=1", "clean.fit=100", "clean.threshold=100", "clean.test=10", "evasion.queries=0"]
+SMALL_DETECTION = ["n=1", "clean.fit=100", "clean.threshold=200", "clean.test=10", "evasion.queries=0"]
 SMALL = {
     "train": SMALL_MODEL,
     "attack": [*SMALL_MODEL, "n=2"],

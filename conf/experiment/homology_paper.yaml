@@ -8,6 +8,8 @@ defaults:
 command: detect
 n: 50
 kappa: [0, 20]
+# Half the test images are clean, so false positives make most of the errors. Chosen on validation images.
+false_positive_rate: 0.005
 # A pass through this network is dear, so the search on c starts near its end and is short.
 gd:
   c: 2.0

@@ -6,5 +6,6 @@ n: 200
 hydra:
   sweeper:
     params:
+      model: lenet5,modified_lenet5
       seed: 0,1,2
       top: linear,tropical

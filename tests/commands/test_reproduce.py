@@ -32,7 +32,7 @@ def test_tables_2_and_3_have_the_papers_layout_and_figures_beside_ours(cli, smal
 
 
 def test_the_seeds_table_pairs_the_tops_by_seed(cli, small):
-    ran = cli("reproduce", "--table", "seeds", *small, "gd.effort=0.05")
+    ran = cli("reproduce", "--table", "seeds", *small, "model=lenet5", "gd.effort=0.05")
     medians = [job["median_l2"] for job in ran.metrics["jobs"].values()]
     linear, tropical = table(ran, "table")
     assert linear[3] == ", ".join(f"{median:.3f}" for median in medians[::2])
