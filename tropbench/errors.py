@@ -45,5 +45,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         yield
     except (InputError, MemoryError):
         raise
+    except KeyError as error:
+        raise InputError(f"cannot read {kind} {path}: it lacks {first_line(error)}") from error
     except Exception as error:  # Each format's parser has its own family of exceptions.
         raise InputError(f"cannot read {kind} {path}: {first_line(error)}") from error

@@ -8,8 +8,10 @@ from tropbench.commands.detect import is_the_papers_setting
 from tropbench.commands.detect_sets import CleanCounts
 from tropbench.commands.subject import ModelExperiment, Subject
 from tropbench.data import Mnist
+from tropbench.models import load_checkpoint
 from tropbench.progress import silent
 from tropbench.runner.plan import plan
+from tropbench.topology import diagrams, longest_bars
 
 CLEAN = ["clean.fit=100", "clean.threshold=100", "clean.test=40"]
 QUICK = [*CLEAN, "n=2", "gd=ddn", "gd.steps=30"]
@@ -75,6 +77,19 @@ def test_clean_images_are_disjoint_from_each_other_and_from_attacked_ones():
     parts = CleanCounts(4000, 4000, 1950).draw(subject, torch.arange(50), avoided=range(1000))
     assert sorted(torch.cat(parts).tolist()) == list(range(50, 10_000))
     assert min(parts[0].min(), parts[1].min()) >= 1000
+
+
+@pytest.mark.parametrize("name", ["images", "originals"])
+def test_a_detector_is_not_fitted_on_the_images_that_it_scores_or_on_their_originals(cli, tiny, name):
+    test = Mnist().load().test.images(slice(600))
+    np.savez("own.npz", **{"images": test[:2] / 2} | {name: test[:300]})
+    ran = cli("detect", *tiny, *CLEAN, "images=own.npz", "detector=wasserstein", "detector.references=1")
+    with np.load(ran.folder / "detector.npz") as arrays:
+        references = arrays["state.diagrams"]
+    model = load_checkpoint(cli("train", *tiny).metrics["checkpoint"]).model
+    bars = np.stack([longest_bars(each, 20) for each in diagrams(model, test)])
+    sources = np.abs(references[:, None] - bars).sum((2, 3)).argmin(1)
+    assert sources.min() >= 300
 
 
 @pytest.mark.parametrize(

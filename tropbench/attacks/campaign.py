@@ -94,23 +94,20 @@ def attack(
     size = batch_size(images, images.device) if batch is None else batch
     require_range("batch", size, 1)
     tasks = [(slice(first, first + size), start) for first in range(0, len(images), size) for start in range(msp)]
-    reused = sum(search.is_stored(images[rows], free[rows], goal[rows], start) for rows, start in tasks) / len(tasks)
     works = [partial(search.run, images[rows], free[rows], goal[rows], start) for rows, start in tasks]
     units = 100 * len(works)
     searches = in_order(works, images.is_cpu, lambda done: progress(f"gd={method.name}", round(100 * done), units))
 
-    best, l2 = (
-        images.clone(),
-        images.new_full((len(images),), torch.inf).masked_fill(goal.margin(logits) < 0, 0),
-    )
-    passes, events = torch.zeros_like(labels), torch.zeros_like(labels)
+    best, l2 = images.clone(), images.new_full((len(images),), torch.inf).masked_fill(goal.margin(logits) < 0, 0)
+    passes, events, reused = torch.zeros_like(labels), torch.zeros_like(labels), 0
     for (rows, _), found in zip(tasks, searches, strict=True):
-        verified, distances = verify(model, images[rows], found["points"], free[rows], goal[rows])
+        verified, distances = verify(model, images[rows], found.points, free[rows], goal[rows])
         better = distances < l2[rows]
         best[rows][better], l2[rows][better] = verified[better], distances[better]
-        passes[rows] += found["passes"]
-        events[rows] += found["events"]
+        passes[rows] += found.passes
+        events[rows] += found.events
+        reused += found.reused
     survives = torch.cat([fools(model, rounded(best[rows]), goal[rows]) for rows, start in tasks if not start])
     best, l2, passes, events = (tensor.to(home) for tensor in (best, l2, passes, events))
     misclassified = (logits.argmax(1) != labels).to(home)
-    return AttackResult(best, l2, passes, survives.to(home) & l2.isfinite(), misclassified, events, reused)
+    return AttackResult(best, l2, passes, survives.to(home) & l2.isfinite(), misclassified, events, reused / len(tasks))

@@ -5,7 +5,6 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,12 +13,22 @@ from tropbench.attacks.goal import Goal, rounding_allowance
 from tropbench.attacks.network import Network
 from tropbench.attacks.problem import Ledger, Method, Problem
 from tropbench.data.dataset import digest_of
+from tropbench.data.formats import open_npz
 from tropbench.errors import reading
 from tropbench.files import write_arrays
 from tropbench.settings import fingerprint
 
 _ALLOWANCES = 3
 """A search aims this many rounding allowances past the boundary. Verification asks for one."""
+_STORED = ("points", "passes", "events")
+
+
+@dataclass(frozen=True)
+class Found:
+    points: Tensor
+    passes: Tensor
+    events: Tensor
+    reused: bool
 
 
 @dataclass(frozen=True)
@@ -30,11 +39,12 @@ class Search:
     seed: int
     store: Path | None
 
-    def run(self, images: Tensor, free: Tensor, goal: Goal, start: int) -> Generator[float, None, dict[str, Tensor]]:
+    def run(self, images: Tensor, free: Tensor, goal: Goal, start: int) -> Generator[float, None, Found]:
         path = self._path(images, free, goal, start)
         if path and path.exists():
-            with reading(path, "stored search"), np.load(path) as arrays:
-                return {name: torch.from_numpy(array).to(images.device) for name, array in arrays.items()}
+            with reading(path, "stored search"), open_npz(path) as arrays:
+                stored = {name: torch.from_numpy(arrays[name]).to(images.device) for name in _STORED}
+            return Found(**stored, reused=True)
         problem = self._problem(images, free, goal, start)
         logits = problem.forward(problem.originals).logits
         aim = replace(goal, lead=self.kappa + _ALLOWANCES * rounding_allowance(logits))
@@ -43,14 +53,10 @@ class Search:
             scatter = self.method.radius * problem.directions(1)[:, 0] if start else 0
             yield from self.method.search(problem, problem.clip(problem.originals + scatter))
         ledger = problem.ledger
-        found = {"points": ledger.points.view_as(images), "passes": ledger.passes, "events": ledger.events}
+        found = Found(ledger.points.view_as(images), ledger.passes, ledger.events, reused=False)
         if path:
-            write_arrays(path, {name: tensor.cpu().numpy() for name, tensor in found.items()})
+            write_arrays(path, {name: getattr(found, name).cpu().numpy() for name in _STORED})
         return found
-
-    def is_stored(self, images: Tensor, free: Tensor, goal: Goal, start: int) -> bool:
-        path = self._path(images, free, goal, start)
-        return bool(path and path.exists())
 
     def _problem(self, images: Tensor, free: Tensor, goal: Goal, start: int) -> Problem:
         originals, free = images.flatten(1), free.flatten(1)

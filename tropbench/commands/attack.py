@@ -108,8 +108,7 @@ def _aimed(chosen: Selection, settings: Settings, classes: int) -> tuple[Selecti
             np.random.default_rng([settings.seed, index]).integers(1, classes) for index in chosen.indices.tolist()
         ]
         return chosen, (chosen.labels + torch.tensor(draws)) % classes
-    rows, targets = (torch.arange(classes) != chosen.labels[:, None]).nonzero(as_tuple=True)
-    return chosen[rows], targets
+    return chosen.towards_every_other(classes)
 
 
 def _own_rows(settings: Settings, count: int, size: int) -> slice:

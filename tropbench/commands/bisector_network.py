@@ -16,7 +16,7 @@ from tropbench.geometry import Bisector, upper_bound
 from tropbench.geometry.distance import tropical_distance
 from tropbench.geometry.fermat_weber import fermat_weber_point, summed_distance
 from tropbench.models import Checkpoint, Custom, TropicalLayer, load_checkpoint, logits_of
-from tropbench.models.checkpoints import read_header
+from tropbench.models.checkpoints import read_header, require_named_code
 from tropbench.report.bisector_plots import draw_distances
 from tropbench.report.results import Headline
 from tropbench.report.tables import DASH, Table, number
@@ -89,12 +89,11 @@ def run(path: Path, factory: str | None, per_class: int, seed: int, context: Con
 
 def _load(path: Path, factory: str | None) -> Checkpoint:
     stored = read_header(path).blueprint.model
-    if not isinstance(stored, Custom):
-        require(factory is None, f"factory is for custom models, but {path} holds a {stored.name}")
+    require_named_code(path, stored, factory is not None, "factory")
+    if factory is None:
         return load_checkpoint(path)
-    # Code is imported only when the user names it, never because a file does.
-    require(factory, f"{path} holds a custom model: add factory={stored.factory}")
-    custom = Custom(factory or "")
+    require(isinstance(stored, Custom), f"factory is for custom models, but {path} holds a {stored.name}")
+    custom = Custom(factory)
     checkpoint = load_checkpoint(path, custom)
     return replace(checkpoint, blueprint=replace(checkpoint.blueprint, model=custom))
 

@@ -1,7 +1,8 @@
 """`tropbench detect`"""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +14,7 @@ from tropbench.commands import detect_pictures as pictures
 from tropbench.commands.attack import MAX_PIXELS
 from tropbench.commands.base import Context, Outcome
 from tropbench.commands.detect_evaluation import measure, measure_evasion, save_scores
-from tropbench.commands.detect_sets import CleanCounts, ImageSet, attacked_indices, attacked_sets, read_images
+from tropbench.commands.detect_sets import CleanCounts, ImageSet, attacked_sets, places_in, users_images
 from tropbench.commands.subject import ModelExperiment, Subject, load_subject
 from tropbench.data import Mnist
 from tropbench.detectors import All, Clean, Detector, Evasion, evade, fit, lineup, load_detector, score_all
@@ -62,9 +63,9 @@ class Settings(ModelExperiment):
 
 
 def run(settings: Settings, context: Context) -> Outcome:
-    images = read_images(settings.images) if settings.images else None
+    own = users_images(settings.images) if settings.images else None
     subject = load_subject(settings, context, vet=Network)
-    return _evaluate(settings, subject, context) if images is None else _judge(settings, subject, images, context)
+    return _evaluate(settings, subject, context) if own is None else _judge(settings, subject, own, context)
 
 
 def _evaluate(settings: Settings, subject: Subject, context: Context) -> Outcome:
@@ -120,23 +121,27 @@ def is_the_papers_setting(settings: Settings) -> bool:
     return all(type(chosen) is kind for chosen, kind in kinds)
 
 
-def _clean_images(settings: Settings, subject: Subject, taken: Tensor) -> tuple[Clean, Tensor, Tensor]:
-    """Those to fit on, those for the thresholds, and the indices of those to test on."""
+def _clean_images(
+    settings: Settings, subject: Subject, taken: Tensor, scored: Iterable[Tensor] = ()
+) -> tuple[Clean, Tensor, Tensor]:
+    """Those to fit on, those for the thresholds, and the indices of those to test on. They avoid `scored`."""
     test, network = subject.dataset.test, Network(subject.model, subject.dataset.shape)
     rho = network.rho_by_layer(settings.rho)
-    avoided = attacked_indices(settings.images) if settings.images else []
-    fitting, held_out, tested = settings.clean.draw(subject, taken, avoided)
+    fitting, held_out, tested = settings.clean.draw(subject, taken, places_in(test, scored))
     clean = Clean(network, test.images(fitting), test.labels[fitting].numpy(), rho, settings.seed, subject.progress)
     return clean, test.images(held_out), tested
 
 
-def _judge(settings: Settings, subject: Subject, images: Tensor, context: Context) -> Outcome:
+def _judge(settings: Settings, subject: Subject, own: dict[str, Tensor], context: Context) -> Outcome:
+    images = own["images"]
     shape, expected = tuple(images.shape[1:]), subject.dataset.shape
     require(shape == expected, f"images {settings.images} have shape {shape}, but the model takes {expected}")
     if settings.fitted:
         fitted = load_detector(settings.fitted / FITTED if settings.fitted.is_dir() else settings.fitted, subject.model)
     else:
-        clean, held_out, _ = _clean_images(settings, subject, subject.first_correct(settings.n).indices)
+        clean, held_out, _ = _clean_images(
+            settings, subject, subject.first_correct(settings.n).indices, chain(*own.values())
+        )
         (fitted,) = fit(lineup(settings.detector)[:1], clean, held_out, settings.false_positive_rate)
         fitted.save(context.folder / FITTED)
     scores = fitted.score(images, context.progress)

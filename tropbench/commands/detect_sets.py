@@ -1,10 +1,8 @@
 """The images of `tropbench detect`: clean ones, attacks and their controls, and a user's own."""
 
-import csv
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +12,11 @@ from tropbench.attacks import Method
 from tropbench.attacks.goal import Goal
 from tropbench.attacks.verify import fools, rounded
 from tropbench.commands.subject import Selection, Subject
-from tropbench.data import as_images
-from tropbench.data.formats import MAX_BYTES
+from tropbench.data import Split
+from tropbench.data.dataset import digest_of
+from tropbench.data.formats import read_images
 from tropbench.detectors.noise import with_noise
-from tropbench.errors import InputError, reading, require, require_range
+from tropbench.errors import require, require_range
 from tropbench.models import logits_of
 
 
@@ -73,8 +72,7 @@ class ImageSet:
 
 def attacked_sets(subject: Subject, chosen: Selection, gd: Method, kappa: float, clean: ImageSet) -> list[ImageSet]:
     """Attacks on each chosen image towards every other class, and their three controls."""
-    rows, targets = (torch.arange(subject.dataset.classes) != chosen.labels[:, None]).nonzero(as_tuple=True)
-    aimed = chosen[rows]
+    aimed, targets = chosen.towards_every_other(subject.dataset.classes)
     whole, inked = (
         subject.attack(aimed.images, aimed.labels, gd=gd, targets=targets, kappa=kappa, mask=mask)
         for mask in (None, aimed.images > 0)
@@ -100,36 +98,17 @@ def _noisy(subject: Subject, clean: ImageSet, kappa: float, sizes: Tensor) -> Im
     return ImageSet.of("noise", kappa, clean.sources, clean.images, noisy, before == after)
 
 
-def read_images(path: Path) -> Tensor:
-    """From an attack's run folder, a .npy file, or a .npz file that holds `images` or a single array."""
+def users_images(path: Path) -> dict[str, Tensor]:
+    """From a file, or from an attack's run folder."""
     if path.is_dir():
         require(
             (path / "adversarial.npz").exists(), f"images {path} is no attack's run folder: it has no adversarial.npz"
         )
-        path = path / "adversarial.npz"
-    with reading(path, "images"):
-        require(path.suffix.lower() in (".npy", ".npz"), f"images {path} must be a run folder, a .npy or a .npz file")
-        loaded = np.load(path)
-        array = loaded if isinstance(loaded, np.ndarray) else _images_in(loaded, path)
-    try:
-        return as_images(array[None] if array.ndim == 2 else array)
-    except InputError as error:
-        raise InputError(f"images {path}: {error}") from None
+        path /= "adversarial.npz"
+    return read_images(path)
 
 
-def attacked_indices(path: Path) -> list[int]:
-    """The test images that an attack's run folder began from. Other images' sources are unknown."""
-    samples = path / "samples.csv"
-    if not samples.exists():
-        return []
-    with reading(samples, "the attack's samples"), samples.open(newline="") as file:
-        return [int(row["index"]) for row in csv.DictReader(file)]
-
-
-def _images_in(archive: Any, path: Path) -> np.ndarray:
-    with archive:
-        size = sum(member.file_size for member in archive.zip.infolist())
-        require(size <= MAX_BYTES, f"images {path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
-        names = ["images"] if "images" in archive else list(archive)
-        require(len(names) == 1, f"images {path} must hold one array, or one named images; it holds {names}")
-        return archive[names[0]]
+def places_in(split: Split, images: Iterable[Tensor]) -> list[int]:
+    """The indices of the split's images that equal one of these."""
+    wanted = {digest_of(image) for image in images}
+    return [index for index in range(len(split)) if digest_of(split.images(index)) in wanted] if wanted else []

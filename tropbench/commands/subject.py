@@ -16,7 +16,7 @@ from tropbench.data.dataset import digest_of
 from tropbench.errors import InputError, require
 from tropbench.files import require_writable
 from tropbench.models import Blueprint, Checkpoint, Custom, NoTop, load_checkpoint, logits_of, trained
-from tropbench.models.checkpoints import checkpoint_path, read_header
+from tropbench.models.checkpoints import checkpoint_path, read_header, require_named_code
 from tropbench.models.inference import require_classifier
 from tropbench.progress import Progress
 from tropbench.settings import as_dict, fingerprint
@@ -45,10 +45,7 @@ class ModelExperiment(Experiment, Blueprint):
             if group in ("model", "top", "train") and field != "weights":
                 asked, found = (as_dict(getattr(side, group)).get(field or "name") for side in (self, stored))
                 require(asked == found, f"{key}={asked} contradicts checkpoint {self.checkpoint}, which has {found}")
-        if isinstance(stored.model, Custom):
-            # Only code that the user names is imported.
-            needed = f"model=custom model.factory={stored.model.factory}"
-            require(isinstance(self.model, Custom), f"{self.checkpoint} holds a custom model: add {needed}")
+        require_named_code(self.checkpoint, stored.model, isinstance(self.model, Custom))
         model = self.model if isinstance(self.model, Custom) else stored.model
         data = self.data if any(key.partition(".")[0] == "data" for key in given) else stored.data
         return replace(settings, model=model, top=stored.top, train=stored.train, data=data)
@@ -65,6 +62,11 @@ class Selection:
 
     def __getitem__(self, rows: Any) -> "Selection":
         return Selection(self.indices[rows], self.images[rows], self.labels[rows], self.misclassified)
+
+    def towards_every_other(self, classes: int) -> tuple["Selection", Tensor]:
+        """Each image once for every class but its own, and those classes."""
+        rows, targets = (torch.arange(classes) != self.labels[:, None]).nonzero(as_tuple=True)
+        return self[rows], targets
 
     def caveat(self, classes: int) -> str:
         """A sentence if the model is hardly better than guessing, and otherwise nothing."""

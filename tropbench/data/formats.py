@@ -1,4 +1,4 @@
-"""The files that `data=files` reads: IDX, .npz, and folders of pictures."""
+"""The files that users bring: IDX, .npz and folders of pictures as data sets, and arrays of images."""
 
 import gzip
 import re
@@ -6,9 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.lib.format import open_memmap
+from numpy.lib.npyio import NpzFile
 from PIL import Image, ImageOps
+from torch import Tensor
 
-from tropbench.data.dataset import Dataset, Split, as_dataset, as_split
+from tropbench.data.dataset import Dataset, Split, as_dataset, as_images, as_split
 from tropbench.errors import InputError, reading, require
 
 MAX_BYTES = 16 * 2**30
@@ -29,6 +32,39 @@ def read_dataset(path: Path) -> Dataset:
         return _read_picture_folders(path)
 
 
+def read_images(path: Path) -> dict[str, Tensor]:
+    """`images`, from a .npy file or from a .npz file that holds them or one array. An attack's has `originals` too."""
+    with reading(path, "images"):
+        require(path.suffix.lower() in (".npy", ".npz"), f"images {path} must be a run folder, a .npy or a .npz file")
+        arrays = _images_in_npz(path) if path.suffix.lower() == ".npz" else {"images": _read_npy(path)}
+    try:
+        return {name: as_images(array[None] if array.ndim == 2 else array) for name, array in arrays.items()}
+    except InputError as error:
+        raise InputError(f"images {path}: {error}") from None
+
+
+def open_npz(path: Path) -> NpzFile:
+    """Unlike np.load, this does not take a damaged archive for a pickle."""
+    arrays = NpzFile(path.open("rb"), own_fid=True)
+    size = sum(member.file_size for member in arrays.zip.infolist()) if arrays.zip else 0
+    require(size <= MAX_BYTES, f"{path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
+    return arrays
+
+
+def _read_npy(path: Path) -> np.ndarray:
+    array = open_memmap(path, "r")
+    require(array.nbytes <= MAX_BYTES, f"{path} is over the limit of {MAX_BYTES >> 30} GiB")
+    return array
+
+
+def _images_in_npz(path: Path) -> dict[str, np.ndarray]:
+    with open_npz(path) as arrays:
+        if "images" in arrays:
+            return {name: arrays[name] for name in ("images", "originals") if name in arrays}
+        require(len(arrays) == 1, f"images {path} must hold one array, or one named images; it holds {list(arrays)}")
+        return {"images": arrays[arrays.files[0]]}
+
+
 def _entries(folder: Path) -> list[Path]:
     """Leave out what operating systems and notebooks drop into folders."""
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
@@ -47,9 +83,7 @@ def _fixed_shuffle(count: int) -> torch.Tensor:
 
 def _read_npz(path: Path) -> Dataset:
     require(path.suffix.lower() == ".npz", f"data {path} must be an .npz file or a folder")
-    with np.load(path) as arrays:
-        size = sum(member.file_size for member in arrays.zip.infolist())
-        require(size <= MAX_BYTES, f"data {path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
+    with open_npz(path) as arrays:
         if {"x_train", "y_train", "x_test", "y_test"} <= set(arrays):
             return as_dataset(*(as_split(arrays[f"x_{part}"], arrays[f"y_{part}"]) for part in ("train", "test")))
         require(

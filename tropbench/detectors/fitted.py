@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tropbench.data.formats import open_npz
 from tropbench.detectors.base import Clean, Detector, State, observe
 from tropbench.errors import reading, require
 from tropbench.files import FORMAT, require_known_format, write_arrays
@@ -49,7 +50,7 @@ class Fitted(_Header):
 
 def load_detector(path: Path | str, model: nn.Module) -> Fitted:
     path = Path(path)
-    with reading(path, "fitted detector"), np.load(path) as arrays:
+    with reading(path, "fitted detector"), open_npz(path) as arrays:
         stored = json.loads(arrays["header"].item()) if "header" in arrays else {}
         require_known_format(stored.pop("format", None), path)
         header = from_dict(_Header, stored)
@@ -59,7 +60,10 @@ def load_detector(path: Path | str, model: nn.Module) -> Fitted:
         _answers(model, probe, logits),
         f"detector {path} was fitted to another model: choose that model, or fit a detector to this one",
     )
-    return Fitted(**vars(header), state=state, network=Network(model, probe.shape[1:]))
+    fitted = Fitted(**vars(header), state=state, network=Network(model, probe.shape[1:]))
+    with reading(path, "fitted detector"):
+        fitted.score(probe)  # Only the detector knows which arrays it needs.
+    return fitted
 
 
 def _answers(model: nn.Module, probe: Tensor, logits: np.ndarray) -> bool:

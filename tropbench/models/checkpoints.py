@@ -11,9 +11,10 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from tropbench.data import Dataset
+from tropbench.data.dataset import digest_of
 from tropbench.errors import reading, require
 from tropbench.files import FORMAT, require_known_format, write_atomically
-from tropbench.models.bases import Shape, Standardise
+from tropbench.models.bases import Model, Shape, Standardise
 from tropbench.models.blueprint import Blueprint
 from tropbench.models.custom import Custom, load_state
 from tropbench.models.inference import require_classifier
@@ -61,17 +62,22 @@ def trained(
 
 
 def load_checkpoint(path: Path | str, custom: Custom | None = None) -> Checkpoint:
-    """A checkpoint of a custom model needs `custom`: code that a file names is never imported."""
+    """A checkpoint of a custom model needs `custom`."""
     path = Path(path)
     header = read_header(path)
     blueprint = header.blueprint
-    if isinstance(blueprint.model, Custom):
-        require(custom, f"{path} holds a custom model: add model=custom model.factory={blueprint.model.factory}")
-        assert custom
+    require_named_code(path, blueprint.model, custom is not None)
+    if custom and isinstance(blueprint.model, Custom):
         blueprint = replace(blueprint, model=replace(custom, weights=None))
     model = blueprint.build(header.shape, header.classes)
     load_state(model, _read_tensors(path), path)
     return Checkpoint(**vars(header), model=model.eval(), path=path)
+
+
+def require_named_code(path: Path, stored: Model, is_named: bool, key: str = "model=custom model.factory") -> None:
+    """Code is imported only when the user names it, never because a file does."""
+    if isinstance(stored, Custom):
+        require(is_named, f"{path} holds a custom model: add {key}={stored.factory}")
 
 
 def read_header(path: Path) -> Header:
@@ -82,14 +88,20 @@ def read_header(path: Path) -> Header:
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
-    with reading(path, "checkpoint"):
-        return safetensors.torch.load_file(path)
+    with reading(path, "checkpoint"), safetensors.safe_open(path, "pt") as file:
+        tensors, stored = safetensors.torch.load_file(path), file.metadata().get("sha256")
+    require(stored in (None, _checksum(tensors)), f"checkpoint {path} is damaged: its weights fail their checksum")
+    return tensors
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    return digest_of(*(tensors[key] for key in sorted(tensors)))
 
 
 def _write(path: Path, tensors: dict[str, Tensor], header: Header) -> None:
     # Copies, because safetensors refuses tied weights and strided tensors.
     plain = {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in tensors.items()}
-    metadata = {"tropbench": json.dumps({"format": FORMAT} | as_dict(header))}
+    metadata = {"tropbench": json.dumps({"format": FORMAT} | as_dict(header)), "sha256": _checksum(plain)}
     write_atomically(path, safetensors.torch.save(plain, metadata))
 
 
