@@ -6,4 +6,4 @@ defaults:
   - data: mnist
   - gd: facet
   - tau: paper
-  - experiment: null
+  - experiment@_global_: null

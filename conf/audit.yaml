@@ -4,4 +4,4 @@ defaults:
   - top: tropical
   - model: lenet5
   - data: mnist
-  - experiment: null
+  - experiment@_global_: null

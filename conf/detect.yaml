@@ -6,4 +6,4 @@ defaults:
   - data: mnist
   - gd: facet
   - detector: all
-  - experiment: null
+  - experiment@_global_: null

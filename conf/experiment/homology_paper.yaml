@@ -1,4 +1,3 @@
-# @package _global_
 # The homology paper's protocol: 50 images, each attacked towards the 9 other classes, at two confidences.
 defaults:
   - override /top: linear

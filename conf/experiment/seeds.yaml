@@ -1,4 +1,3 @@
-# @package _global_
 # Tropical against linear tops under the strongest attack, over three trainings.
 command: attack
 n: 200

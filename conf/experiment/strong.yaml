@@ -1,4 +1,3 @@
-# @package _global_
 # The stronger attacks on the networks of Tables 2 and 3.
 command: attack
 n: 200

@@ -1,4 +1,3 @@
-# @package _global_
 # Table 2 of the tropical paper: plain and altered descent from the image itself.
 command: attack
 n: 200

@@ -1,4 +1,3 @@
-# @package _global_
 # Table 3 of the tropical paper: the same from ten starts.
 command: attack
 n: 200

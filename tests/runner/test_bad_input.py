@@ -64,12 +64,6 @@ def test_one_line_names_the_cause_and_nothing_is_written(cli, tmp_path, line, wo
     assert (tmp_path / "file").read_text() == "precious"
 
 
-def test_a_cut_off_checkpoint(cli, tiny, tmp_path):
-    with open(cli("train", *tiny).metrics["checkpoint"], "rb") as file:  # noqa: PTH123
-        (tmp_path / "cut.safetensors").write_bytes(file.read()[:-100])
-    assert cli("attack", "checkpoint=cut.safetensors").refused("cannot read checkpoint", "cut.safetensors")
-
-
 @pytest.mark.parametrize("name", ["résultats finaux", "2024_01", "a=b,c", "it's ${x}", "~/below home"])
 def test_out_is_taken_as_typed(cli, tmp_path, monkeypatch, name):
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -18,7 +18,7 @@ from yaml import YAMLError
 
 import tropbench
 from tropbench.commands.base import Experiment
-from tropbench.errors import InputError, first_line, require
+from tropbench.errors import InputError, first_line, reading, require
 from tropbench.runner.overrides import TEXT_KEYS, parsed
 from tropbench.settings import from_dict, import_users_module
 
@@ -40,22 +40,24 @@ def command_module(command: str) -> ModuleType:
 
 
 def read_recipe(name: str) -> Recipe:
-    with _hydra_errors():
-        paths = [folder / "experiment" / f"{name}.yaml" for folder in _folders()]
-        found = [path for path in paths if path.exists()]
-        require(found, _unknown_option("experiment", name))
+    found = [path for folder in _folders() if (path := folder / "experiment" / f"{name}.yaml").exists()]
+    require(found, _unknown_option("experiment", name))
+    with reading(found[0], "recipe"), _hydra_errors():
         recipe = OmegaConf.load(found[0])
-        assert isinstance(recipe, DictConfig)
+        if not isinstance(recipe, DictConfig):
+            raise InputError(f"recipe {found[0]} must hold KEY: VALUE lines, not a list")
         sweep = OmegaConf.select(recipe, "hydra.sweeper.params") or {}
         return Recipe(
-            recipe.get("command", ""), {key: str(value) for key, value in sweep.items()}, list(map(str, recipe))
+            recipe.get("command") or "", {key: str(value) for key, value in sweep.items()}, list(map(str, recipe))
         )
 
 
 def settings_for(command: str, overrides: Mapping[str, str]) -> Experiment:
     """Checked, but not yet resolved against files."""
     groups = {key: value for key, value in overrides.items() if _is_group(command, key, value)}
-    config = copy.deepcopy(composed_groups(command, *(f"{key}={value}" for key, value in groups.items())))
+    # Said here, a recipe's package does not depend on a header comment, which Hydra misses below a `---`.
+    choices = (f"{key}{'@_global_' * (key == 'experiment')}={value}" for key, value in groups.items())
+    config = copy.deepcopy(composed_groups(command, *choices))
     with _hydra_errors():
         for key, value in overrides.items():
             if key not in groups and key not in TEXT_KEYS:
@@ -129,5 +131,7 @@ def _hydra_errors() -> Iterator[None]:
         raise InputError(first_line(error) + choices) from error
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(first_line(error)) from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"a config file in {_folders()[-1]} is not UTF-8: {error}") from error
     except YAMLError as error:
         raise InputError(f"a config file is not valid YAML: {error}") from error
