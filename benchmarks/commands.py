@@ -1,6 +1,7 @@
 """Every command, start-up included, and every public function, on a small input and on ten times as much."""
 
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,58 +10,97 @@ from processes import run_command
 
 from tropbench.attacks import attack
 from tropbench.data import Mnist
-from tropbench.geometry import count_pieces, pieces
-from tropbench.models import Blueprint, TropicalLayer, trained
-from tropbench.topology import diagrams
+from tropbench.detectors import Clean, Profile, evade, fit, load_detector
+from tropbench.geometry import Bisector, count_pieces, exact_law, pieces, sample_counts
+from tropbench.models import Blueprint, Training, TropicalLayer, accuracy, load_checkpoint, trained
+from tropbench.topology import Network, bottleneck, diagrams, wasserstein
 
 options = arguments(__doc__)
-mnist = Mnist().load()
+scratch = tempfile.TemporaryDirectory()
+folder, mnist, random = Path(scratch.name), Mnist().load(), np.random.default_rng(1)
 checkpoint = trained(Blueprint(), mnist, options.store)
-given = f"checkpoint={checkpoint.path}"
-# From the end of the test set, which nothing was tuned on.
-images, labels = mnist.test.images(slice(-1000, None)), mnist.test.labels[-1000:]
+model, given = checkpoint.model, f"checkpoint={checkpoint.path}"
+# Nothing was tuned on test images.
+images, labels = mnist.test.images().flip(0), mnist.test.labels.flip(0)
 
 
 def command(words):
     return lambda size: run_command(*words.format(size).split())[0]
 
 
-def report(jobs):
-    with tempfile.TemporaryDirectory() as out:
-        run_command("bisector", "-m", "point=1,2,0", f"seed=range({jobs})", f"out={out}")
-        return run_command("report", out)[0]
-
-
 def function(work):
     return lambda size: timed(lambda: work(size))[1]
 
 
-def detect(clean):
-    counts = [f"clean.{part}={clean}" for part in ("fit", "threshold", "test")]
-    return run_command("detect", given, f"n={clean // 100}", "evasion.queries=0", *counts)[0]
+def fit_profile(count):
+    clean = Clean(Network(model, images.shape[1:]), images[-count:], labels[-count:].numpy(), 0.99)
+    return fit([Profile()], clean, images[-2 * count : -count])[0]
 
 
-JOBS = [
-    ("train, one epoch", "training images", 6000, command("train train.epochs=1 train.images={}")),
+def evaluate_detectors(count):
+    counts = [f"clean.{part}={100 * count}" for part in ("fit", "threshold", "test")]
+    return run_command("detect", given, f"n={count}", *counts)[0]
+
+
+def score_file(count):
+    np.save(folder / "images.npy", images[:count])
+    return run_command("detect", given, f"images={folder / 'images.npy'}", f"fitted={folder / 'detector.npz'}")[0]
+
+
+def report(jobs):
+    run_command("bisector", "-m", "point=1,2,0", f"seed=range({jobs})", f"out={folder / str(jobs)}")
+    return run_command("report", folder / str(jobs))[0]
+
+
+def two_diagrams(bars):
+    return np.sort(random.random((2, bars, 2)))[..., ::-1]
+
+
+def points(count):
+    return random.normal(size=(count, 8))
+
+
+COMMANDS = [
+    ("train train.epochs=1", "training images", 6000, command("train train.epochs=1 train.images={}")),
     ("attack", "images", 100, command(f"attack {given} n={{}}")),
     ("audit twin=false", "images", 10, command(f"audit {given} twin=false n={{}}")),
-    ("detect evasion.queries=0", "clean images of each kind", 100, detect),
+    ("detect", "attacked images, and 300 clean ones for each", 2, evaluate_detectors),
+    ("detect images= fitted=", "images", 1000, score_file),
     ("bisector --dim 8", "trials", 10**6, command("bisector --dim 8 --trials {}")),
+    ("bisector checkpoint=", "images per class", 20, command(f"bisector {given} per_class={{}}")),
     ("reproduce --table 1", "trials", 10**4, command("reproduce --table 1 trials={}")),
-    ("report", "jobs with two pictures", 1, report),
-    ("attack()", "images", 20, function(lambda n: attack(checkpoint.model, images[:n], labels[:n]))),
-    ("diagrams()", "images", 100, function(lambda n: diagrams(checkpoint.model, images[:n]))),
-    ("TropicalLayer(64, 10)", "points", 10**4, function(lambda n: TropicalLayer(64, 10)(torch.rand(n, 64)))),
-    ("count_pieces()", "coordinates", 1000, function(lambda n: count_pieces(np.random.default_rng(1).normal(size=n)))),
+    ("report", "jobs", 2, report),
+]
+FUNCTIONS = [
+    ("trained, one epoch", "images", 6000, lambda n: trained(Blueprint(train=Training(1, images=n)), mnist, folder)),
+    ("load_checkpoint", "files", 1, lambda n: [load_checkpoint(checkpoint.path) for _ in range(n)]),
+    ("accuracy", "images", 1000, lambda n: accuracy(model, mnist.test.subset(slice(n)))),
+    ("TropicalLayer(64, 10)", "points", 10**4, lambda n: TropicalLayer(64, 10)(torch.rand(n, 64))),
+    ("attack", "images", 100, lambda n: attack(model, images[:n], labels[:n])),
+    ("diagrams", "images", 100, lambda n: diagrams(model, images[:n])),
+    ("wasserstein", "bars", 100, lambda n: wasserstein(*two_diagrams(n))),
+    ("bottleneck", "bars", 100, lambda n: bottleneck(*two_diagrams(n))),
+    ("fit([Profile()])", "clean images, and as many for the threshold", 200, fit_profile),
+    ("load_detector", "files", 1, lambda n: [load_detector(folder / "detector.npz", model) for _ in range(n)]),
+    ("Fitted.score", "images", 100, lambda n: fitted.score(images[:n])),
     (
-        "pieces()",
-        "points of 12 coordinates",
-        10,
-        function(lambda n: [list(pieces(b)) for b in np.random.default_rng(1).normal(size=(n, 12))]),
+        "evade, 100 queries",
+        "images",
+        5,
+        lambda n: evade(fitted, model, images[:n], labels[:n], images[-550:], queries=100),
     ),
+    ("count_pieces", "coordinates", 10**4, lambda n: count_pieces(random.normal(size=n))),
+    ("pieces", "points of 8 coordinates", 10, lambda n: [list(pieces(b)) for b in points(n)]),
+    ("Bisector.pieces", "points of 8 coordinates", 10, lambda n: [Bisector(b).pieces() for b in points(n)]),
+    ("sample_counts(8)", "trials", 10**6, lambda n: sample_counts(8, n)),
+    ("exact_law", "coordinates", 100, exact_law),
 ]
 
-diagrams(checkpoint.model, images[:1])  # Loads the compiled kernels.
-rows = [[name, f"{small:,} {unit}", seconds(small), seconds(10 * small)] for name, unit, small, seconds in JOBS]
-show(["job", "small input", "seconds", "seconds for ten times as much"], rows)
+# These also load the compiled kernels and gudhi, which is no part of a call.
+fitted = fit_profile(550)
+fitted.save(folder / "detector.npz")
+wasserstein(*two_diagrams(2))
+for jobs in (COMMANDS, [(*job, function(work)) for *job, work in FUNCTIONS]):
+    rows = [[name, f"{small:,} {unit}", seconds(small), seconds(10 * small)] for name, unit, small, seconds in jobs]
+    show(["job", "small input", "seconds", "seconds for ten times as much"], rows)
 print(f"--help: {run_command('--help')[0]:.2f} s")

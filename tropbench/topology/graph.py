@@ -83,7 +83,6 @@ class Network:
         probe[0], probe[1] = 0, 1
         self._chain = Chain(model, probe)
         links = self._chain.links
-        self.layer_names = [link.name for link in links]
         self.shapes = [self.image_shape, *(tuple(link.call.output.shape[1:]) for link in links)]
         self.bounds = tuple(np.cumsum([0, *(np.prod(shape) for shape in self.shapes)]).tolist())
         require(self.bounds[-1] <= MAX_NEURONS, f"the model has more than {MAX_NEURONS:,} neurons")
