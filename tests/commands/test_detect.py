@@ -82,7 +82,7 @@ def test_clean_images_are_disjoint_from_each_other_and_from_attacked_ones():
 @pytest.mark.parametrize("name", ["images", "originals"])
 def test_a_detector_is_not_fitted_on_the_images_that_it_scores_or_on_their_originals(cli, tiny, name):
     test = Mnist().load().test.images(slice(600))
-    np.savez("own.npz", **{"images": test[:2] / 2} | {name: test[:300]})
+    np.savez("own.npz", **{"images": test[:2] / 2, "success": [True, True]} | {name: test[:300]})
     ran = cli("detect", *tiny, *CLEAN, "images=own.npz", "detector=wasserstein", "detector.references=1")
     with np.load(ran.folder / "detector.npz") as arrays:
         references = arrays["state.diagrams"]

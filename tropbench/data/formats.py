@@ -59,10 +59,11 @@ def _read_npy(path: Path) -> np.ndarray:
 
 def _images_in_npz(path: Path) -> dict[str, np.ndarray]:
     with open_npz(path) as arrays:
-        if "images" in arrays:
-            return {name: arrays[name] for name in ("images", "originals") if name in arrays}
-        require(len(arrays) == 1, f"images {path} must hold one array, or one named images; it holds {list(arrays)}")
-        return {"images": arrays[arrays.files[0]]}
+        if {"images", "originals", "success"} <= set(arrays):
+            return {name: arrays[name] for name in ("images", "originals")}
+        names = ["images"] if "images" in arrays else arrays.files
+        require(len(names) == 1, f"images {path} must hold one array, or one named images; it holds {names}")
+        return {"images": arrays[names[0]]}
 
 
 def _entries(folder: Path) -> list[Path]:
