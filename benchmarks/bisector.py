@@ -10,7 +10,7 @@ from processes import run_command
 from tabulate import tabulate
 
 from tropbench.geometry import exact_law, sample_counts
-from tropbench.geometry.sampling import Method
+from tropbench.geometry.sampling import Counting
 
 REPEATS = {
     "bisector --dim 6 --trials 1000": 5,
@@ -20,7 +20,7 @@ REPEATS = {
 }
 
 
-def seconds_per_trial(method: Method, trials: int) -> float:
+def seconds_per_trial(method: Counting, trials: int) -> float:
     sample_counts(2, 1, method=method)  # Imports are not part of a trial.
     start = time.perf_counter()
     sample_counts(6, trials, method=method)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from adv_lib.attacks import alma, ddn, pdgd
 from common import arguments, network_and_images, show, timed
+from tropbench.models.shortcuts import with_shortcuts
 
 from tropbench.attacks import Ddn, Facet, attack
 from tropbench.attacks.statistics import summarise
 from tropbench.models import logits_of
-from tropbench.models.shortcuts import with_shortcuts
 from tropbench.report.canvas import drawing
 
 STEPS, FEW_STEPS = 1000, (100, 200, 400)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 from common import arguments, show
+from tropbench.commands.detect_sets import ImageSet, attacked_sets
+from tropbench.commands.subject import load_subject
 
 from tropbench.commands.base import Context
 from tropbench.commands.detect import FITTED
-from tropbench.commands.detect_sets import ImageSet, attacked_sets
-from tropbench.commands.subject import load_subject
 from tropbench.detectors import load_detector
 from tropbench.detectors.evaluation import quality
 from tropbench.progress import silent

@@ -9,10 +9,10 @@ import torch
 import torchvision
 from common import arguments, show, timed
 from torchvision import transforms
+from tropbench.models.training import Trainer
 
 import tropbench.data
 from tropbench.models import Blueprint, Training
-from tropbench.models.training import Trainer
 from tropbench.progress import silent
 
 

@@ -1,4 +1,6 @@
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import tropbench
@@ -10,8 +12,11 @@ LAYERS = [
     "commands",
     "report",
     "detectors",
+    "training",
     "attacks",
     "topology",
+    "execution",
+    "threat",
     "models",
     "geometry",
     "data",
@@ -38,7 +43,18 @@ def test_imports_point_down():
     assert own and not [(layer, name) for layer, name in own if depth(name.split(".")[1]) < depth(layer)]
 
 
-def test_hydra_stays_in_the_runner_and_torch_out_of_geometry_and_reports():
+def test_every_package_has_its_place_among_the_layers():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= set(LAYERS)
+
+
+def test_hydra_stays_in_the_runner_and_mocks_in_the_tests():
     users = {(layer, name.split(".")[0]) for layer, name in imports()}
     assert {layer for layer, library in users if library in ("hydra", "omegaconf")} == {"runner"}
-    assert not {("geometry", "torch"), ("report", "torch")} & users
+    assert "unittest" not in {library for _, library in users}
+
+
+def test_geometry_reports_and_the_runner_load_no_torch():
+    files = [path for layer in ("geometry", "report", "runner") for path in (PACKAGE / layer).glob("[a-z]*.py")]
+    modules = ", ".join(f"tropbench.{path.parent.name}.{path.stem}" for path in files)
+    loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True)
+    assert "tropbench.report.detection_figures" in loaded.split() and "torch" not in loaded.split()

@@ -30,6 +30,10 @@ def shrunk(words, data_and_store):
     if command not in SMALL or words[1:] == ["--table", "1"]:
         return words
     extra = [*SMALL[command], *data_and_store]
+    if "model=custom" in words and "top" not in given:
+        extra.remove("top.features=64")
+    if "images" in given:
+        extra.remove("evasion.queries=0")
     if "fitted" in given:
         extra = [word for word in extra if not word.startswith("clean.")]
     return words + [word for word in extra if word.partition("=")[0] not in given]

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -11,6 +12,7 @@ import torch
 from tropbench.data import Mnist
 from tropbench.models import load_checkpoint
 from tropbench.report.results import load_result
+from tropbench.report.tables import as_markdown
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format1"
 
@@ -28,7 +30,12 @@ def test_a_checkpoint_gives_the_logits_that_it_gave():
 
 def test_a_run_folder_opens_whole(cli, tmp_path):
     folder = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
-    assert load_result(folder).metrics == json.loads((folder / "result.json").read_text())["metrics"]
+    result, saved = load_result(folder), np.load(folder / "adversarial.npz")
+    l2 = np.linalg.norm((saved["images"] - saved["originals"]).reshape(2, -1), axis=1)
+    assert result.metrics["mean_l2"] == pytest.approx(l2.mean()) and result.config["top"]["features"] == 10
+    assert as_markdown(result.tables[0]) == (folder / "table.md").read_text("utf-8")
+    model = load_checkpoint(FORMAT_1 / "checkpoint.safetensors").model
+    assert (model(torch.from_numpy(saved["images"])).argmax(1).numpy() != saved["labels"]).all()
     assert cli("report", folder).status == 0
     page = (folder / "report.html").read_text("utf-8")
     assert "100.0% (2/2)" in page and "data:image/png" in page

@@ -1,27 +1,26 @@
-"""Settings are frozen dataclasses that check themselves. This turns them into plain values and back."""
+"""Settings are frozen dataclasses that check their own ranges. This turns them into plain values and back."""
 
 import dataclasses
 import difflib
-import hashlib
 import importlib
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import ModuleType, NoneType, UnionType
-from typing import Any, ClassVar, Literal, Self, TypeVar, Union, get_args, get_origin, get_type_hints
+from types import ModuleType
+from typing import Any, ClassVar, Self, get_args, get_origin, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
 
 from tropbench.errors import InputError, first_line, require
 
-T = TypeVar("T")
-
 _IN_WORDS = {
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    str: "text",
-    Path: "a path",
-    NoneType: "null",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "tuple_type": "a list such as [1,2]",
+    "dataclass_type": "a group of settings",
 }
 
 
@@ -44,15 +43,10 @@ class Choice:
         require(name in options, f"unknown {cls.__name__.lower()} {name!r}: choose from {', '.join(options)}")
         return options[name]
 
-    def digest(self) -> str:
-        """What else than its settings determines the option: for a user's own, the file that defines it."""
-        module = type(self).__module__
-        return "" if module.startswith("tropbench.") else source_digest(sys.modules[module])
-
-
-def source_digest(module: ModuleType) -> str:
-    file = getattr(module, "__file__", None)
-    return hashlib.sha256(Path(file).read_bytes() if file else b"").hexdigest()
+    def modules(self) -> list[str]:
+        """The names of the modules whose code defines this option, and the options within it."""
+        inner = (value for value in vars(self).values() if isinstance(value, Choice))
+        return [type(self).__module__, *(name for choice in inner for name in choice.modules())]
 
 
 def import_users_module(name: str) -> ModuleType:
@@ -74,25 +68,40 @@ def as_dict(settings: Any) -> Any:
     return str(settings) if isinstance(settings, Path) else settings
 
 
-def fingerprint(*parts: Any) -> str:
-    """A file name that changes whenever any of the settings or plain values does."""
-    return hashlib.sha256(json.dumps(as_dict(parts), sort_keys=True).encode()).hexdigest()[:16]
+def flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested values under their dotted keys."""
+    for key, value in values.items():
+        yield from flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
 
 
-def from_dict(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
-    """Build settings from plain values. What is left out keeps the dataclass's default."""
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def describes(stored: Any, settings: Any) -> bool:
+    """Whether `as_dict` gave `stored` for these settings, perhaps before some that are at their defaults existed."""
+    if not (dataclasses.is_dataclass(settings) and isinstance(stored, Mapping)):
+        return stored == as_dict(settings)
+    present = as_dict(settings)
+    return (stored.keys() <= present.keys() and stored.get("name") == present.get("name")) and all(
+        describes(stored.get(field.name, as_dict(default_of(field))), getattr(settings, field.name))
+        for field in dataclasses.fields(settings)
+    )
+
+
+def from_dict(kind: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+    """Build settings of a dataclass from plain values. What is left out keeps its default."""
     values = dict(values)
-    concrete: Any = kind
     if issubclass(kind, Choice):
         require("name" in values, f"{prefix}* is set through its group, as in {kind.__name__.lower()}=NAME")
-        concrete = kind.named(values.pop("name"))
-    keys = [field.name for field in dataclasses.fields(concrete)]
+        kind = kind.named(values.pop("name"))
+    keys = [field.name for field in dataclasses.fields(kind)]
     for key in values:
-        require(key in keys, f"unknown key {prefix}{key}: {_suggest(key, keys)}")
-    types = get_type_hints(concrete)
-    arguments = {key: _convert(types[key], value, prefix + key) for key, value in values.items()}
+        require(key in keys, f"unknown key {prefix}{key}: {_suggest(str(key), keys)}")
+    types = get_type_hints(kind, include_extras=True)
+    arguments = {key: _checked(types[key], value, prefix + key) for key, value in values.items()}
     try:
-        return concrete(**arguments)
+        return kind(**arguments)
     except InputError as error:
         # A dataclass names its own field first, and does not know where it is nested.
         names_a_field = str(error).partition(" ")[0] in keys
@@ -100,42 +109,26 @@ def from_dict(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
 
 
 def _suggest(key: str, keys: Iterable[str]) -> str:
+    if "." in key:
+        return "in a YAML file, indent each part of a dotted key under the one before"
     close = difflib.get_close_matches(key, keys, n=1)
     return f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(keys) or 'none'}"
 
 
-def _convert(kind: Any, value: Any, key: str) -> Any:
-    origin = get_origin(kind)
-    if origin in (Union, UnionType):
-        for member in get_args(kind):
-            if _fits(member, value):
-                return _convert(member, value, key)
-    require(_fits(kind, value), f"{key} must be {_describe(kind)}, got {value!r}")
-    if origin is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(get_args(kind)[0], item, key) for item in items)
-    if kind is Path:
+def _checked(kind: Any, value: Any, key: str) -> Any:
+    members = (kind, *get_args(kind))
+    if isinstance(value, Mapping) and (group := next(filter(dataclasses.is_dataclass, members), None)):
+        return from_dict(group, value, f"{key}.")
+    if Path in members and value is not None:
+        require(isinstance(value, str) and value, f"{key} must be a path, got {value!r}")
         return Path(value).expanduser().absolute()
-    if isinstance(value, Mapping):
-        return from_dict(kind, value, f"{key}.")
-    return float(value) if kind is float else value
-
-
-def _fits(kind: Any, value: Any) -> bool:
-    if get_origin(kind) is Literal:
-        return value in get_args(kind)
-    if get_origin(kind) is tuple:
-        return isinstance(value, list | tuple) or _fits(get_args(kind)[0], value)
-    if kind is Path:
-        return isinstance(value, str) and value != ""
-    if kind in _IN_WORDS:
-        return type(value) is kind or (kind is float and type(value) is int)
-    return isinstance(value, Mapping) and isinstance(kind, type)
-
-
-def _describe(kind: Any) -> str:
-    if get_origin(kind) is tuple:
-        return "a list such as [1,2]"
-    if get_origin(kind) is Literal:
-        return " or ".join(map(str, get_args(kind)))
-    return " or ".join(map(_describe, get_args(kind))) or _IN_WORDS.get(kind, "a group of settings")
+    listed = [value] if get_origin(kind) is tuple and not isinstance(value, list | tuple) else value
+    try:
+        # Strict about JSON is what a user expects: a list is a tuple and 1 is a number, but true is not.
+        return TypeAdapter(kind).validate_json(json.dumps(listed), strict=True)
+    except ValidationError as error:
+        expected = (
+            _IN_WORDS.get(fault["type"]) or fault["msg"].removeprefix("Input should be ").replace("'", "")
+            for fault in error.errors()
+        )
+        raise InputError(f"{key} must be {' or '.join(dict.fromkeys(expected))}, got {value!r}") from None

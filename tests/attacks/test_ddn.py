@@ -6,7 +6,8 @@ from tropbench.attacks import Ddn, attack
 
 @pytest.mark.filterwarnings("ignore")
 def test_it_follows_foolbox(tropical):
-    foolbox = pytest.importorskip("foolbox", reason="the peers come with `make bench`")
+    import foolbox
+
     model, images, labels = tropical
     # Without the top: on its flat spots, each library draws its own random directions.
     model, labels = model[:-1], model[:-1](images).argmax(1)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tropbench.attacks import attack
+from tropbench.attacks import Victim, attack
 from tropbench.attacks.hidden_gradients import DOUBLED, NOISE, STRONGEST, TRANSFER, findings, verdict
 from tropbench.attacks.rays import along_rays, random_noise
 
@@ -29,11 +29,11 @@ def test_each_sign_reaches_the_verdict(changed, flat, words):
 def test_a_ray_through_the_nearest_point_finds_it(linear):
     model, images, labels = linear
     best = attack(model, images, labels)
-    _, l2 = along_rays(model, images, labels, 7 * (best.images - images))
+    _, l2 = along_rays(Victim(model, images), images, labels, 7 * (best.images - images))
     torch.testing.assert_close(l2, best.l2, rtol=0.01, atol=0)
 
 
 def test_random_noise_really_fools_but_from_farther(linear):
     model, images, labels = linear
-    found, l2 = random_noise(model, images, labels, seed=0)
+    found, l2 = random_noise(Victim(model, images), images, labels, seed=0)
     assert (model(found).argmax(1) != labels).all() and (l2 > attack(model, images, labels).l2).all()

@@ -5,11 +5,9 @@ import pytest
 import torch
 
 from tropbench.commands.detect import is_the_papers_setting
-from tropbench.commands.detect_sets import CleanCounts
-from tropbench.commands.subject import ModelExperiment, Subject
 from tropbench.data import Mnist
+from tropbench.detectors.sets import CleanCounts
 from tropbench.models import load_checkpoint
-from tropbench.progress import silent
 from tropbench.runner.plan import plan
 from tropbench.topology import diagrams, longest_bars
 
@@ -41,7 +39,14 @@ def test_an_evaluation_reports_what_its_samples_show(cli, tiny):
         assert 0 < level["attack"]["count"] <= level["attack"]["tried"] == 18
         assert level["noise"]["mean_l2"] == pytest.approx(level["attack"]["mean_l2"], rel=0.15)
     evasion = ran.metrics["evasion"]
-    assert np.all(np.array(evasion["evades"]["shares"]) <= evasion["fools"]["shares"])
+    for index, fools, evades in zip(
+        sorted(indices["attack"]), evasion["fools"]["l2"], evasion["evades"]["l2"], strict=True
+    ):
+        own = [row for row in rows if row["set"] in ("attack", "rounded", "ink") and int(row["index"]) == index]
+        assert 0 < fools <= min(float(row["l2"]) for row in own)
+        assert (evades or np.inf) <= min([float(row["l2"]) for row in own if row["flagged"] == "False"], default=np.inf)
+    found = np.array([each or np.inf for each in evasion["evades"]["l2"]])
+    assert np.isfinite(found).any() and evasion["evades"]["shares"] == [np.mean(found <= r) for r in evasion["radii"]]
     assert len(ran.result["figures"]) == 6 and all((ran.folder / name).exists() for name in ran.result["figures"])
     assert "Published" not in ran.stdout
 
@@ -73,8 +78,7 @@ def test_a_users_images_get_the_same_verdicts_however_they_are_saved(cli, tiny, 
 
 
 def test_clean_images_are_disjoint_from_each_other_and_from_attacked_ones():
-    subject = Subject(ModelExperiment(), torch.nn.Identity(), Mnist().load(), None, silent)
-    parts = CleanCounts(4000, 4000, 1950).draw(subject, torch.arange(50), avoided=range(1000))
+    parts = CleanCounts(4000, 4000, 1950).draw(10_000, 0, torch.arange(50), avoided=range(1000))
     assert sorted(torch.cat(parts).tolist()) == list(range(50, 10_000))
     assert min(parts[0].min(), parts[1].min()) >= 1000
 

@@ -34,8 +34,8 @@ def test_a_recipe_gives_the_same_settings_however_it_is_saved(own, text):
         ("experiment", b"kappa: [2", "not valid YAML"),
         ("experiment", RECIPE.encode("utf-16"), "not UTF-8"),
         ("gd", "name: ddn  # é".encode("cp1252"), "not UTF-8"),
-        ("gd", b"", "is set through its group"),
-        ("gd", b"- name: ddn", "gd must be a group of settings"),
+        ("gd", b"", "unknown method 'mine'"),
+        ("gd", b"- name: ddn", "not a list"),
     ],
 )
 def test_a_config_file_that_cannot_be_read_is_refused(cli, own, group, content, cause):

@@ -122,3 +122,12 @@ def test_wasserstein_matches_an_optimal_assignment(first, second):
 def test_bottleneck_is_the_largest_move():
     assert bottleneck(np.array([[9, 1], [4, 3]]), np.array([[7, 1], [2, 2]])) == pytest.approx(2)
     assert bottleneck(np.array([[9, 1]]), np.empty((0, 2))) == pytest.approx(4)
+
+
+@pytest.mark.parametrize("distance", [wasserstein, bottleneck])
+def test_diagrams_may_follow_gudhis_convention_but_not_both(distance):
+    assert distance([[0, 1]], [[0, 5]]) == distance([[1, 0]], [[5, 0]]) >= 2.5
+    assert distance([[0, 1], [0, np.inf]], [[0, 1], [2, np.inf]]) == pytest.approx(2)
+    for other in ([[5, 0]], [[0, np.nan]], [[0, 1, 2]]):
+        with pytest.raises(ValueError, match=r"conventions|NaN|shape"):
+            distance([[0, 1]], other)

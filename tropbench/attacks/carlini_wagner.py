@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tropbench.attacks.network import Outputs
 from tropbench.attacks.problem import Evaluation, Method, Problem
 from tropbench.attacks.thresholds import PaperTau, Tau
 from tropbench.errors import require_positive, require_range
+from tropbench.models.classifier import Outputs
 
 LARGEST_C = 1e10
 _INSIDE_TANH = 1 - 1e-6

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tropbench.attacks.network import Network
 from tropbench.attacks.problem import Method
+from tropbench.attacks.victim import Victim
 from tropbench.errors import InputError, require, require_range
 
 MAX_STARTS = 1000
@@ -56,19 +56,12 @@ def checked_mask(mask: Any, images: Tensor) -> Tensor:
         raise InputError(f"mask of shape {tuple(mask.shape)} does not fit images of {tuple(images.shape)}") from None
 
 
-def require_attackable(network: Network, method: Method, images: Tensor) -> None:
+def require_attackable(victim: Victim, method: Method, images: Tensor) -> None:
     require(
-        network.centres is not None or not method.needs_tropical_top,
+        victim.network.centres is not None or not method.needs_tropical_top,
         f"gd={method.name} needs a model that ends in a tropical layer",
     )
     require(
-        gives_gradients(network, images),
+        victim.has_gradients(images),
         "the model's gradient is zero everywhere tried, so no gradient attack can judge it: look for rounding",
     )
-
-
-def gives_gradients(network: Network, images: Tensor) -> bool:
-    # A few images can lie on flat spots of a sound model, so points between them and noise are tried too.
-    noise = torch.rand(32, *images.shape[1:], generator=torch.Generator().manual_seed(0)).to(images)
-    tried = (images[:8], noise.lerp(images[0], 0.5), noise.round())
-    return any(network.has_slope(points).any() for points in tried)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tropbench.attacks.network import Outputs
 from tropbench.attacks.problem import Method, Problem, unit
 from tropbench.errors import require, require_positive, require_range
+from tropbench.models.classifier import Outputs
 
 _FIRST_RATE, _LAST_RATE = 1.0, 0.01
 _RANDOM_DIRECTIONS = 16

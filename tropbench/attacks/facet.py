@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tropbench.attacks.network import Outputs
 from tropbench.attacks.problem import Method, Problem
 from tropbench.attacks.routes import FREE, Routes, choose_routes, shortfall
 from tropbench.errors import require_range
+from tropbench.models.classifier import Outputs
 
 LEAST_EFFORT, MOST_EFFORT = 0.01, 200
 
 _RACE = ((10, 7), (5, 7), (3, 12), (1, 85))
-"""Routes per image, and steps, in each heat at effort 1."""
+"""Routes per image, and steps, in each stage at effort 1."""
 _FREE_ROUTES = 9
 _MOST_CLASSES = 128
 _RETRIES, _SETTLED = 2, 0.01
@@ -24,8 +24,8 @@ _SHRINK = (0.7, 0.02)
 """The share of the perturbation that the first and the last step take back."""
 _DITHER = 0.5
 """The first step reads the gradient where each pixel's change is off by about this share. It falls to 0."""
-_CALM = 0.1
-"""The factor on both at the end of each heat."""
+_DAMPING = 0.1
+"""The factor on both at the end of each stage."""
 _TEMPERATURE = (0.12, 0.003)
 """Of the smoothed max and min, at the first and the last step, in units of the image's margin."""
 _RELU_SOFTNESS = 0.5
@@ -63,41 +63,41 @@ class Facet(Method):
 
 
 def _plan(problem: Problem, classes: int, effort: float) -> tuple[list[tuple[int, int]], int]:
-    """Each heat's routes and steps, and how many of the first heat's routes go freely to a class of their own."""
+    """Each stage's routes and steps, and how many of the first stage's routes go freely to a class of their own."""
     # More effort buys routes and steps alike. Less gives up mostly steps, since a wrong class costs most.
     wider = effort ** (0.5 if effort > 1 else 0.2)
     longer = effort / wider
     if problem.goal.targeted:
         # There is no class to choose, and the way is longer.
         wider, longer = wider / 3, longer * 2
-    heats = [(max(1, round(routes * wider)), max(2, round(steps * longer))) for routes, steps in _RACE]
-    starters, rivals = heats[0][0], 1 if problem.goal.targeted else classes - 1
+    stages = [(max(1, round(routes * wider)), max(2, round(steps * longer))) for routes, steps in _RACE]
+    starters, rivals = stages[0][0], 1 if problem.goal.targeted else classes - 1
     free = min(rivals, starters, max(_FREE_ROUTES, starters // 2))
     if rivals <= _FREE_ROUTES:
-        return heats, free
+        return stages, free
     # The order of the logits is a poor guide among many classes, so each gets a step to show its distance.
     screened = min(rivals, max(free, round(_MOST_CLASSES * effort)))
     facets = 0 if problem.network.centres is None else screened
-    return [(screened + facets + starters - free, 1), *heats], screened
+    return [(screened + facets + starters - free, 1), *stages], screened
 
 
 def _race(problem: Problem, starts: Tensor, effort: float, lengths: Tensor) -> Iterator[float]:
-    """Each heat takes some steps on every route, and only the routes that look nearest go on.
+    """Each stage takes some steps on every route, and only the routes that look nearest go on.
 
     `lengths` receives the distance at which each image's search ended, whether or not that point is a success.
     """
     outputs = problem.forward(problem.originals)
-    heats, free = _plan(problem, outputs.logits.shape[1], effort)
-    extra = heats[0][0] - free
+    stages, free = _plan(problem, outputs.logits.shape[1], effort)
+    extra = stages[0][0] - free
     routes = choose_routes(problem, outputs, free, extra)
     changes = (starts - problem.originals)[:, None].repeat(1, free + extra, 1)
     changes[:, free:] += _JITTER * problem.directions(extra) * (routes.pair[:, free:, :1] == FREE)
 
     images = torch.arange(len(problem), device=starts.device)[:, None]
     estimates = torch.zeros_like(changes[:, :, 0])
-    steps_in_all, passes_in_all = sum(steps for _, steps in heats), len(problem) * sum(a * b for a, b in heats)
+    steps_in_all, passes_in_all = sum(steps for _, steps in stages), len(problem) * sum(a * b for a, b in stages)
     step = passes = 0
-    for count, steps in heats:
+    for count, steps in stages:
         is_last = step + steps == steps_in_all
         kept = images, estimates.argsort(dim=1, stable=True)[:, :count]
         routes, changes, estimates = routes[kept], changes[kept], estimates[kept]
@@ -106,9 +106,9 @@ def _race(problem: Problem, starts: Tensor, effort: float, lengths: Tensor) -> I
             rows = group.repeat_interleave(count), torch.arange(count, device=starts.device).repeat(len(group))
             slide = _Slide(problem[rows[0]], routes[rows], changes[rows])
             for done in range(steps):
-                # Long steps make some routes look nearer than they are, so a heat settles before it is judged.
-                calm = 1 if is_last or steps == 1 else _between(1, _CALM, (done / (steps - 1)) ** 2)
-                slide.step((step + done) / (steps_in_all - 1), calm)
+                # Long steps make some routes look nearer than they are, so a stage settles before it is judged.
+                damping = 1 if is_last or steps == 1 else _between(1, _DAMPING, (done / (steps - 1)) ** 2)
+                slide.step((step + done) / (steps_in_all - 1), damping)
                 passes += len(rows[0])
                 yield passes / passes_in_all
             if is_last:
@@ -129,12 +129,12 @@ class _Slide:
         self.estimate = torch.full_like(self.overshoot, torch.inf)
         """Of the distance at which each route meets the boundary."""
 
-    def step(self, time: float, calm: float) -> None:
+    def step(self, time: float, damping: float) -> None:
         # Long steps pass over the small dents of a ReLU network's boundary, so they last well into the search.
         # A target must beat several classes at once, which takes more short steps to settle.
-        shrink = calm * _between(*_SHRINK, time ** (1.5 if self.problem.goal.targeted else 2.5))
+        shrink = damping * _between(*_SHRINK, time ** (1.5 if self.problem.goal.targeted else 2.5))
         length = self.change.norm(dim=1)
-        normal, outside = self._linearise(time, calm * _DITHER * (1 - time))
+        normal, outside = self._linearise(time, damping * _DITHER * (1 - time))
         # At an edge between facets every step lands just outside the other one, so a miss widens the aim.
         self.overshoot = (self.overshoot + torch.where(outside > 0, 0.02, -0.02)).clamp(min=0.001)
         drop = outside + shrink * (self.overshoot * length - torch.linalg.vecdot(normal, self.change))
@@ -156,8 +156,7 @@ class _Slide:
 
     def _linearise(self, time: float, dither: float = 0.0) -> tuple[Tensor, Tensor]:
         """The boundary's unit normal, and how far outside it each point lies."""
-        self.problem.network.soften_relus(_RELU_SOFTNESS * max(0, 1 - time / _SOFT_UNTIL))
-        temperature = _between(*_TEMPERATURE, time)
+        temperature, softness = _between(*_TEMPERATURE, time), _RELU_SOFTNESS * max(0, 1 - time / _SOFT_UNTIL)
 
         def objective(outputs: Outputs, rows: slice) -> Tensor:
             return shortfall(self.problem[rows], self.routes[rows], outputs, temperature, time < _PINNED_UNTIL)
@@ -166,7 +165,7 @@ class _Slide:
         # All rows share the noise, so that an image's place among the others plays no part.
         noise = torch.randn(self.change.shape[1], generator=torch.Generator().manual_seed(round(1e9 * time)))
         beside = (self.change * (1 + dither * noise).to(self.change)).clamp_(self.low, self.high)
-        found = self.problem.evaluate(self.problem.originals + beside, objective)
+        found = self.problem.evaluate(self.problem.originals + beside, objective, softness)
         steepness = found.gradient.norm(dim=1).clamp(min=1e-30)
         normal = found.gradient.div_(steepness[:, None])
         return normal, found.value / steepness - torch.linalg.vecdot(normal, beside.sub_(self.change))

@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tropbench.attacks.goal import Goal
-from tropbench.attacks.network import Network, Outputs
 from tropbench.errors import require_positive
+from tropbench.execution.search_model import SearchModel
+from tropbench.models.classifier import Outputs
 from tropbench.settings import Choice
+from tropbench.threat import Goal
 
 Objective = Callable[[Outputs, slice], Tensor]
 """From the outputs for some of a problem's rows, and which rows they are, to one value per row."""
@@ -49,7 +50,7 @@ class Evaluation:
 class Problem:
     """Rows of flattened images to attack. Every point that is evaluated counts as a pass and may become the result."""
 
-    network: Network
+    network: SearchModel
     ledger: Ledger
     images: Tensor
     """Which of the ledger's images each row belongs to."""
@@ -78,13 +79,13 @@ class Problem:
         noise = torch.stack([torch.randn(count, self.low.shape[1], generator=generator) for generator in generators])
         return torch.nn.functional.normalize(noise.to(self.low) * (self.high > self.low)[:, None], dim=2)
 
-    def evaluate(self, points: Tensor, objective: Objective | None = None) -> Evaluation:
+    def evaluate(self, points: Tensor, objective: Objective | None = None, softness: float = 0.0) -> Evaluation:
         """One forward and backward pass at points within the pixel range. The objective defaults to the margin."""
         parts = []
         for rows in self._passes():
             with torch.enable_grad():
                 inputs = points[rows].detach().requires_grad_()
-                outputs = self.network(inputs)
+                outputs = self.network(inputs, softness)
                 margin = self.goal[rows].margin(outputs.logits)
                 value = objective(outputs, rows) if objective else margin
                 (gradient,) = torch.autograd.grad(value.sum(), inputs)

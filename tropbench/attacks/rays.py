@@ -1,21 +1,21 @@
 """Searches that use no gradient of the model, to check those that do."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tropbench.attacks.goal import Goal, rounding_allowance
 from tropbench.attacks.problem import unit
-from tropbench.attacks.verify import fools, verify
-from tropbench.models import logits_of
+from tropbench.attacks.verify import verify
+from tropbench.attacks.victim import Victim
+from tropbench.threat import Goal
 
 _LENGTHS = 1e-3 * 1.5 ** torch.arange(24)
 """In units of the diagonal of the pixel box. At the last ones nearly every pixel is clipped."""
 _BISECTIONS = 8
 
 
-def along_rays(model: nn.Module, images: Tensor, labels: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+def along_rays(victim: Victim, images: Tensor, labels: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
     """The first misclassified point in each image's direction, and its distance, which is infinite if there is none."""
-    goal = Goal(labels, False, rounding_allowance(logits_of(model, images)))
+    goal = Goal(labels, False, victim.allowance(victim.logits(images)))
     rays = (unit(directions.flatten(1)) * images[0].numel() ** 0.5).view_as(images)
 
     def point(rows: Tensor, lengths: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def along_rays(model: nn.Module, images: Tensor, labels: Tensor, directions: Ten
 
     def narrow(rows: Tensor, lengths: Tensor) -> None:
         if len(rows):
-            fooled = fools(model, point(rows, lengths), goal[rows])
+            fooled = goal[rows].is_met(victim.logits(point(rows, lengths)))
             long[rows[fooled]], short[rows[~fooled]] = lengths[fooled], lengths[~fooled]
 
     for length in _LENGTHS:
@@ -35,15 +35,15 @@ def along_rays(model: nn.Module, images: Tensor, labels: Tensor, directions: Ten
     for _ in range(_BISECTIONS):
         narrow(rows, (short[rows] + long[rows]) / 2)
     found = point(torch.arange(len(images)), long.nan_to_num(posinf=0))
-    return verify(model, images, found, torch.ones_like(images, dtype=torch.bool), goal)
+    return verify(victim, images, found, torch.ones_like(images, dtype=torch.bool), goal)
 
 
-def random_noise(model: nn.Module, images: Tensor, labels: Tensor, seed: int, rays: int = 10) -> tuple[Tensor, Tensor]:
+def random_noise(victim: Victim, images: Tensor, labels: Tensor, seed: int, rays: int = 10) -> tuple[Tensor, Tensor]:
     """The best of several random directions, the same for every image."""
     directions = torch.randn(rays, *images.shape[1:], generator=torch.Generator().manual_seed(seed))
     best = images, torch.full((len(images),), torch.inf)
     for direction in directions:
-        best = nearer(best, along_rays(model, images, labels, direction.expand_as(images)))
+        best = nearer(best, along_rays(victim, images, labels, direction.expand_as(images)))
     return best
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tropbench.attacks.network import Outputs
 from tropbench.attacks.problem import Problem
+from tropbench.models.classifier import Outputs
 
 FREE = -1
 _COORDINATES_TRIED = 6

@@ -2,81 +2,117 @@
 
 import zlib
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tropbench import __version__
-from tropbench.attacks.goal import Goal, rounding_allowance
-from tropbench.attacks.network import Network
 from tropbench.attacks.problem import Ledger, Method, Problem
+from tropbench.attacks.verify import verify
+from tropbench.attacks.victim import Victim
 from tropbench.data.dataset import digest_of
 from tropbench.data.formats import open_npz
-from tropbench.errors import reading
+from tropbench.errors import InputError, reading
 from tropbench.files import write_arrays
-from tropbench.settings import fingerprint
+from tropbench.store import changed, code_key, key, release
+from tropbench.threat import Goal
 
 _ALLOWANCES = 3
 """A search aims this many rounding allowances past the boundary. Verification asks for one."""
-_STORED = ("points", "passes", "events")
 
 
 @dataclass(frozen=True)
 class Found:
-    points: Tensor
+    """Verified points."""
+
+    images: Tensor
+    l2: Tensor
     passes: Tensor
     events: Tensor
-    reused: bool
 
 
 @dataclass(frozen=True)
-class Search:
-    model: nn.Module
+class Plan:
+    """What all the searches of one attack share."""
+
+    victim: Victim
     method: Method
     kappa: float
     seed: int
     store: Path | None
 
-    def run(self, images: Tensor, free: Tensor, goal: Goal, start: int) -> Generator[float, None, Found]:
-        path = self._path(images, free, goal, start)
-        if path and path.exists():
-            with reading(path, "stored search"), open_npz(path) as arrays:
-                stored = {name: torch.from_numpy(arrays[name]).to(images.device) for name in _STORED}
-            return Found(**stored, reused=True)
-        problem = self._problem(images, free, goal, start)
+    @cached_property
+    def key(self) -> str:
+        return key(release(), torch.__version__, code_key(self.method.modules()), self.method, self.kappa, self.seed)
+
+
+@dataclass(frozen=True)
+class Search:
+    plan: Plan
+    images: Tensor
+    free: Tensor
+    goal: Goal
+    start: int
+
+    def run(self) -> Generator[float, None, Ledger]:
+        """This alone may be called from any thread."""
+        problem, plan = self._problem(), self.plan
         logits = problem.forward(problem.originals).logits
-        aim = replace(goal, lead=self.kappa + _ALLOWANCES * rounding_allowance(logits))
-        problem = replace(problem, goal=aim)[goal.margin(logits) >= 0]
+        aim = replace(self.goal, lead=plan.kappa + _ALLOWANCES * plan.victim.allowance(logits))
+        problem = replace(problem, goal=aim)[~self.goal.is_met(logits)]
         if len(problem):
-            scatter = self.method.radius * problem.directions(1)[:, 0] if start else 0
-            yield from self.method.search(problem, problem.clip(problem.originals + scatter))
-        ledger = problem.ledger
-        found = Found(ledger.points.view_as(images), ledger.passes, ledger.events, reused=False)
-        if path:
-            write_arrays(path, {name: getattr(found, name).cpu().numpy() for name in _STORED})
+            scatter = plan.method.radius * problem.directions(1)[:, 0] if self.start else 0
+            yield from plan.method.search(problem, problem.clip(problem.originals + scatter))
+        return problem.ledger
+
+    def conclude(self, ledger: Ledger) -> Found:
+        found = self._verified(ledger.points.view_as(self.images), ledger.passes, ledger.events)
+        if self.plan.store:
+            arrays = {"images": found.images, "passes": found.passes, "events": found.events} | self._evidence(found)
+            write_arrays(self._path, {name: tensor.cpu().numpy() for name, tensor in arrays.items()})
         return found
 
-    def _problem(self, images: Tensor, free: Tensor, goal: Goal, start: int) -> Problem:
-        originals, free = images.flatten(1), free.flatten(1)
+    def stored(self) -> Found | None:
+        """The store's result, if it has one that is whole and that the model still bears out."""
+        if not self.plan.store:
+            return None
+        with suppress(InputError), reading(self._path, "stored search"), open_npz(self._path) as file:
+            arrays = dict(file)
+            tensors = (torch.from_numpy(arrays.pop(name)) for name in ("images", "passes", "events"))
+            found = self._verified(*(tensor.to(self.images.device) for tensor in tensors))
+            return (
+                None if changed(arrays, {name: each.cpu() for name, each in self._evidence(found).items()}) else found
+            )
+        return None
+
+    def _verified(self, points: Tensor, passes: Tensor, events: Tensor) -> Found:
+        return Found(*verify(self.plan.victim, self.images, points, self.free, self.goal), passes, events)
+
+    def _evidence(self, found: Found) -> dict[str, Tensor]:
+        victim = self.plan.victim
+        before, after = (victim.logits(images) for images in (self.images, found.images))
+        return {"before": before, "after": after, "success": found.l2.isfinite(), "slopes": victim.slopes}
+
+    def _problem(self) -> Problem:
+        originals, free = self.images.flatten(1), self.free.flatten(1)
         # An image's seed comes from its pixels, so that its place among the others plays no part.
-        seeds = [zlib.crc32(f"{self.seed} {start} {digest_of(image)}".encode()) for image in originals]
+        seeds = [zlib.crc32(f"{self.plan.seed} {self.start} {digest_of(image)}".encode()) for image in originals]
         return Problem(
-            Network(self.model, images),
+            self.plan.victim.network,
             Ledger(originals),
-            torch.arange(len(images), device=images.device),
-            torch.tensor(seeds, device=images.device),
+            torch.arange(len(originals), device=originals.device),
+            torch.tensor(seeds, device=originals.device),
             originals,
             originals.masked_fill(free, 0),
             originals.masked_fill(free, 1),
-            goal,
+            self.goal,
         )
 
-    def _path(self, images: Tensor, free: Tensor, goal: Goal, start: int) -> Path | None:
-        if not self.store:
-            return None
-        code = self.method.digest() or __version__
-        data = digest_of(images, free, goal.classes)
-        key = fingerprint(code, self.method, self.seed, start, data, goal.targeted, self.kappa)
-        return self.store / f"{self.method.name}-{key}.npz"
+    @cached_property
+    def _path(self) -> Path:
+        assert self.plan.store
+        own = key(self.plan.key, self.start, digest_of(self.images, self.free, self.goal.classes), self.goal.targeted)
+        return self.plan.store / self.plan.victim.key / f"{self.plan.method.name}-{own}.npz"

@@ -3,13 +3,13 @@
 import math
 
 import numpy as np
-from scipy.special import betaincinv
 
 
 def interval(hits: int, trials: int) -> tuple[float, float]:
     """The exact (Clopper-Pearson) 95% interval of a share."""
-    low = betaincinv(hits, trials - hits + 1, 0.025) if hits else 0
-    high = betaincinv(hits + 1, trials - hits, 0.975) if hits < trials else 1
+    from scipy.stats import binomtest  # Slow to import, and `attack` in Python does not need it.
+
+    low, high = binomtest(hits, trials).proportion_ci()
     return float(low), float(high)
 
 

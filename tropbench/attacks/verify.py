@@ -1,16 +1,19 @@
-"""The one place where a search's points become results: on the real model, whatever the search believed."""
+"""The one place where a search's points become results: on the user's own model, whatever the search believed."""
+
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tropbench.attacks.goal import Goal
-from tropbench.models import logits_of
+from tropbench.attacks.victim import Victim
+from tropbench.errors import require
+from tropbench.threat import Goal
 
 _STRETCHES = (1.0, 1.0001, 1.001, 1.01)
 """A point that misses by a rounding error would make the model look robust, so it is tried a little farther out."""
 
 
-def verify(model: nn.Module, originals: Tensor, found: Tensor, free: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+def verify(victim: Victim, originals: Tensor, found: Tensor, free: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
     """The adversarial images and their distances. A failure is the original, at an infinite distance."""
     images = originals.clone()
     l2 = originals.new_full((len(originals),), torch.inf)
@@ -20,14 +23,21 @@ def verify(model: nn.Module, originals: Tensor, found: Tensor, free: Tensor, goa
         if not len(rows):
             break
         tried = originals[rows].lerp(found[rows], stretch).clamp(0, 1)
-        fooled = fools(model, tried, goal[rows])
+        fooled = goal[rows].is_met(victim.logits(tried))
         images[rows[fooled]] = tried[fooled]
         l2[rows[fooled]] = (tried - originals[rows])[fooled].flatten(1).norm(dim=1)
     return images, l2
 
 
-def fools(model: nn.Module, images: Tensor, goal: Goal) -> Tensor:
-    return goal.margin(logits_of(model, images)) < 0
+def require_holding(victim: Victim, images: Tensor, goal: Goal, kappa: float) -> None:
+    """Successes must hold once more, in batches of another size. This catches what the entry checks did not provoke."""
+    if len(images):
+        holds = replace(goal, lead=torch.full_like(goal.lead, kappa)).is_met(victim.logits(images, batch=13))
+        require(
+            holds.all(),
+            f"{int((~holds).sum())} of {len(images)} successes did not hold on a second pass: "
+            "the model is random, or an image's logits depend on the rest of its batch",
+        )
 
 
 def rounded(images: Tensor) -> Tensor:

@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tropbench.attacks import Altered, AttackResult, Facet, Method, PaperTau, Tau, batch_size
+from tropbench.attacks import Altered, AttackResult, Facet, Method, PaperTau, Tau
 from tropbench.attacks.checks import require_settings
+from tropbench.attacks.selection import Selection
 from tropbench.attacks.statistics import interval, summarise
 from tropbench.commands.base import Context, Outcome
 from tropbench.commands.samples import save_samples
-from tropbench.commands.subject import ModelExperiment, Selection, load_subject
+from tropbench.commands.setup import ModelExperiment, load_setup
 from tropbench.errors import Inapplicable, require, require_range
+from tropbench.execution.devices import batch_size
 from tropbench.models import AsymmetricTop, LinearTop, MaxoutTop
-from tropbench.models.inference import device_of
 from tropbench.report.results import Headline
 from tropbench.report.tables import Table, number, percent
 
@@ -49,7 +50,11 @@ class Settings(ModelExperiment):
         if self.gd.needs_tropical_top and isinstance(settings.top, LinearTop | AsymmetricTop | MaxoutTop):
             raise Inapplicable(f"gd={self.gd.name} needs a tropical top, not top={settings.top.name}")
         if isinstance(self.gd, Altered):
-            return replace(settings, gd=replace(self.gd, tau=self.tau))
+            is_nested = self.gd.tau != PaperTau() or any(key.startswith("gd.tau") for key in given)
+            is_twice = is_nested and self.tau != self.gd.tau and ("tau" in given or self.tau != PaperTau())
+            require(not is_twice, "tau and gd.tau set the same thing: drop one")
+            tau = self.gd.tau if is_nested else self.tau
+            return replace(settings, gd=replace(self.gd, tau=tau), tau=tau)
         if self.tau != PaperTau():
             raise Inapplicable(f"tau is for gd=altered, not gd={self.gd.name}")
         return settings
@@ -60,20 +65,22 @@ class Settings(ModelExperiment):
 
 
 def run(settings: Settings, context: Context) -> Outcome:
-    subject = load_subject(settings, context)
-    classes = subject.dataset.classes
+    setup = load_setup(settings, context)
+    classes = setup.dataset.classes
     fixed_target = settings.target if isinstance(settings.target, int) else None
     require_range("target", fixed_target or 0, 0, classes - 1)
-    chosen, targets = _aimed(subject.first_correct(settings.n, fixed_target), settings, classes)
-    batch = batch_size(chosen.images, device_of(subject.model))
+    chosen, targets = _aimed(setup.first_correct(settings.n, fixed_target), settings, classes)
+    batch = batch_size(chosen.images, setup.victim.device)
     rows = _own_rows(settings, len(chosen.labels), batch)
     if rows.start >= len(chosen.labels):
-        return Outcome({}, [Table("attack", "No batch fell to this shard", ["Attacked"], [["0"]])])
+        return Outcome(
+            {}, [Table("attack", "No batch fell to this shard", ["Attacked"], [["0"]])], evidence=setup.evidence
+        )
     chosen, targets = chosen[rows], None if targets is None else targets[rows]
 
     began = time.perf_counter()
     options = {"gd": settings.gd, "targets": targets, "kappa": settings.kappa, "msp": settings.msp}
-    result = subject.attack(chosen.images, chosen.labels, batch=batch, **options)
+    result = setup.attack(chosen.images, chosen.labels, batch=batch, **options)
     metrics = _metrics(result, chosen) | {"seconds": time.perf_counter() - began}
     if isinstance(settings.gd, Altered):
         metrics["tau_shrinks"] = int(result.events.sum())
@@ -83,7 +90,7 @@ def run(settings: Settings, context: Context) -> Outcome:
     figures = (
         {}
         if settings.shard is not None
-        else save_samples(context.folder, subject, chosen, result.images, result.l2, columns)
+        else save_samples(context.folder, setup, chosen, result.images, result.l2, columns)
     )
     headlines = [
         Headline("Success rate", metrics["success_rate"], "share"),
@@ -91,7 +98,7 @@ def run(settings: Settings, context: Context) -> Outcome:
         Headline("Median L2", metrics["median_l2"], may_be_infinite=True),
         Headline("Passes per image", metrics["passes"] / metrics["attacked"], "count"),
     ]
-    return Outcome(metrics, [_table(settings, metrics)], figures, chosen.caveat(classes), headlines)
+    return Outcome(metrics, [_table(settings, metrics)], figures, chosen.caveat(classes), headlines, setup.evidence)
 
 
 def _aimed(chosen: Selection, settings: Settings, classes: int) -> tuple[Selection, Tensor | None]:

@@ -10,17 +10,15 @@ from torch import Tensor
 
 from tropbench.attacks import Altered, Ddn, Facet, Method, Plain
 from tropbench.attacks import hidden_gradients as hidden
-from tropbench.attacks.checks import gives_gradients
 from tropbench.attacks.facet import LEAST_EFFORT, MOST_EFFORT
-from tropbench.attacks.network import Network
 from tropbench.attacks.rays import along_rays, nearer, random_noise
+from tropbench.attacks.selection import Selection
 from tropbench.attacks.statistics import interval, summarise
 from tropbench.commands.base import Context, Outcome
 from tropbench.commands.samples import save_samples
-from tropbench.commands.subject import ModelExperiment, Selection, Subject, load_subject
+from tropbench.commands.setup import ModelExperiment, Setup, load_setup
 from tropbench.errors import require, require_positive, require_range
 from tropbench.models import LinearTop, NoTop
-from tropbench.models.inference import device_of
 from tropbench.report.figures import draw_robustness
 from tropbench.report.results import Headline
 from tropbench.report.tables import Table, number, percent
@@ -46,16 +44,14 @@ class Settings(ModelExperiment):
 
 
 def run(settings: Settings, context: Context) -> Outcome:
-    subject = load_subject(settings, context)
-    chosen = subject.first_correct(settings.n)
-    on_device = chosen.images.to(device_of(subject.model))
-    network = Network(subject.model, on_device)
-    flat = ~network.has_slope(on_device).cpu().numpy()
-    methods = _methods(settings, network) if gives_gradients(network, on_device) else {}
+    setup = load_setup(settings, context)
+    chosen = setup.first_correct(settings.n)
+    flat = ~setup.victim.network.slopes(chosen.images.to(setup.victim.device)).any(1).cpu().numpy()
+    methods = _methods(settings, setup.victim.network) if setup.victim.has_gradients(chosen.images) else {}
 
     best = chosen.images, torch.full((len(chosen.labels),), torch.inf)
     columns = {}
-    for name, found in _attacks(subject, chosen, methods, settings, context):
+    for name, found in _attacks(setup, chosen, methods, settings, context):
         best, columns[name] = nearer(best, found), found[1]
     distances = {name: l2.numpy() for name, l2 in columns.items()}
     findings = hidden.findings(distances, flat)
@@ -71,38 +67,36 @@ def run(settings: Settings, context: Context) -> Outcome:
     reach = max(*settings.radii, 1.3 * best[1].nan_to_num(posinf=0).quantile(0.98).item())
     draw_robustness(context.folder / "robustness.png", distances, images, reach)
     figures = {"robustness.png": "The share of images that stay correctly classified, against the radius."}
-    figures |= save_samples(context.folder, subject, chosen, *best, columns)
+    figures |= save_samples(context.folder, setup, chosen, *best, columns)
     headlines = [Headline("Median L2", metrics["median_l2"], may_be_infinite=True)]
     headlines += [Headline(f"Robust at {at['radius']:g}", at["accuracy"], "share") for at in metrics["robust_accuracy"]]
     sentences = (
         f"Median L2: {number(metrics['median_l2'])}.",
         metrics["verdict"],
-        chosen.caveat(subject.dataset.classes),
+        chosen.caveat(setup.dataset.classes),
     )
-    return Outcome(metrics, _tables(metrics, images), figures, " ".join(sentences).strip(), headlines)
+    return Outcome(metrics, _tables(metrics, images), figures, " ".join(sentences).strip(), headlines, setup.evidence)
 
 
-def _methods(settings: Settings, network: Network) -> dict[str, Method]:
+def _methods(settings: Settings, network: Any) -> dict[str, Method]:
     facets = {hidden.STRONGEST: Facet(effort=settings.effort), hidden.DOUBLED: Facet(effort=2 * settings.effort)}
     others = [Ddn(), Plain(), *([] if network.centres is None else [Altered()])]
     return {**facets, **{method.name: method for method in others}}
 
 
 def _attacks(
-    subject: Subject, chosen: Selection, methods: dict[str, Method], settings: Settings, context: Context
+    setup: Setup, chosen: Selection, methods: dict[str, Method], settings: Settings, context: Context
 ) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
     """Each attack's name, images and distances."""
     for name, method in methods.items():
-        result = subject.attack(chosen.images, chosen.labels, gd=method)
+        result = setup.attack(chosen.images, chosen.labels, gd=method)
         yield name, (result.images, result.l2)
     if methods and settings.twin and not isinstance(settings.top, LinearTop | NoTop):
-        seed = subject.checkpoint.blueprint.seed if subject.checkpoint else settings.seed
-        twin = load_subject(
-            replace(settings, top=LinearTop(settings.top.features), checkpoint=None, seed=seed), context
-        )
+        seed = setup.checkpoint.blueprint.seed if setup.checkpoint else settings.seed
+        twin = load_setup(replace(settings, top=LinearTop(settings.top.features), checkpoint=None, seed=seed), context)
         directions = twin.attack(chosen.images, chosen.labels, gd=methods[hidden.STRONGEST]).images - chosen.images
-        yield hidden.TRANSFER, along_rays(subject.model, chosen.images, chosen.labels, directions)
-    yield hidden.NOISE, random_noise(subject.model, chosen.images, chosen.labels, settings.seed)
+        yield hidden.TRANSFER, along_rays(setup.victim, chosen.images, chosen.labels, directions)
+    yield hidden.NOISE, random_noise(setup.victim, chosen.images, chosen.labels, settings.seed)
 
 
 def _robust_accuracy(l2: np.ndarray, radius: float, images: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from tropbench.errors import require, require_range
 from tropbench.progress import Progress
 from tropbench.report.results import Headline, Part
 from tropbench.report.tables import Table
+from tropbench.store import Evidence
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Experiment:
     def divided(self) -> Sequence[Self]:
         """Jobs that may run side by side first, and leave in the store what this one needs."""
         return ()
+
+    def evidence(self) -> Evidence:
+        """What a run's `Outcome.evidence` would be now. This trains nothing."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -51,3 +56,5 @@ class Outcome:
     summary: str = ""
     headlines: Sequence[Headline] = ()
     """The figures that stand for this run in a sweep's table."""
+    evidence: Evidence = field(default_factory=dict)
+    """Of the files, the code and the model, as they were when the run read them."""

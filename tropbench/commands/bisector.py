@@ -12,7 +12,8 @@ from tropbench.geometry import Bisector
 from tropbench.geometry.coordinates import parse_point
 from tropbench.geometry.law import MAX_DIM
 from tropbench.geometry.linear_programs import program_count, require_clear_ties, require_few_programs
-from tropbench.geometry.sampling import Method
+from tropbench.geometry.sampling import Counting
+from tropbench.store import Evidence
 
 DEFAULT_DIM = 6
 MAX_DIMS = 64
@@ -36,7 +37,7 @@ class Settings(Experiment):
     dims: tuple[int, ...] = ()
     """Several numbers of coordinates side by side, as in the paper's Table 1."""
     trials: int = 1000
-    method: Method = "formula"
+    method: Counting = "formula"
     point: str | None = None
     origin: str | None = None
     start: tuple[float, ...] = ()
@@ -74,6 +75,13 @@ class Settings(Experiment):
     def bisector(self) -> Bisector:
         origin = None if self.origin is None else parse_point(self.origin, "origin")
         return Bisector(parse_point(self.point or ""), origin)
+
+    def evidence(self) -> Evidence:
+        if self.checkpoint is None:
+            return {}
+        from tropbench.commands import bisector_network
+
+        return bisector_network.evidence(self.checkpoint, self.factory)
 
     def _given_keys(self) -> list[str]:
         own_fields = fields(self)[len(fields(Experiment)) :]

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 from tropbench.commands.base import Context, Outcome
 from tropbench.geometry import exact_law, sample_counts, upper_bound
-from tropbench.geometry.sampling import Method
+from tropbench.geometry.sampling import Counting
 from tropbench.progress import Progress
 from tropbench.report.results import Headline
 from tropbench.report.tables import DASH, Table, percent
@@ -40,7 +40,7 @@ class Law:
         return sorted({*self.sampled, *self.exact})
 
 
-def measure(dim: int, trials: int, seed: int, method: Method, progress: Progress) -> Law:
+def measure(dim: int, trials: int, seed: int, method: Counting, progress: Progress) -> Law:
     tally = sample_counts(dim, trials, seed=seed, method=method, progress=progress)
     sampled = {count: hits / trials for count, hits in tally.items()}
     return Law(dim, trials, upper_bound(dim), sampled, exact_law(dim))

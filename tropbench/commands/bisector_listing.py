@@ -12,7 +12,7 @@ from tropbench.geometry import Bisector, Piece, upper_bound
 from tropbench.geometry.chart import fits_floats, normalised, to_chart
 from tropbench.geometry.coordinates import Point, as_text, exact_point
 from tropbench.geometry.linear_programs import pieces_by_lp
-from tropbench.geometry.sampling import Method
+from tropbench.geometry.sampling import Counting
 from tropbench.report.results import Headline
 from tropbench.report.tables import Table
 
@@ -29,7 +29,7 @@ def require_drawable_start(bisector: Bisector, start: Sequence[float]) -> None:
     require(fits_floats(bisector), "start needs points that floating-point numbers can draw where they are")
 
 
-def run(bisector: Bisector, method: Method, start: Sequence[float], context: Context) -> Outcome:
+def run(bisector: Bisector, method: Counting, start: Sequence[float], context: Context) -> Outcome:
     if method == "lp":
         pieces = [bisector.piece(system) for system in pieces_by_lp(bisector.difference, context.progress)]
     else:

@@ -7,19 +7,23 @@ from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import nn
 
 from tropbench.commands.base import Context, Outcome
 from tropbench.commands.bisector_listing import MAX_TABLE_ROWS
+from tropbench.data import Dataset
 from tropbench.errors import require, require_range
 from tropbench.geometry import Bisector, upper_bound
 from tropbench.geometry.distance import tropical_distance
 from tropbench.geometry.fermat_weber import fermat_weber_point, summed_distance
-from tropbench.models import Checkpoint, Custom, TropicalLayer, load_checkpoint, logits_of
-from tropbench.models.checkpoints import read_header, require_named_code
+from tropbench.models import Classifier, Custom
 from tropbench.report.bisector_plots import draw_distances
 from tropbench.report.results import Headline
 from tropbench.report.tables import DASH, Table, number
+from tropbench.store import Evidence, code_digests, file_digest
+from tropbench.training import Checkpoint, load_checkpoint
+from tropbench.training.checkpoints import read_header, require_named_code
 
 MAX_CLASSES = 1000
 MAX_FEATURES_PER_PROGRAM = 2_000_000
@@ -52,14 +56,18 @@ class Fit:
 
 def run(path: Path, factory: str | None, per_class: int, seed: int, context: Context) -> Outcome:
     checkpoint = _load(path, factory)
-    weights = _weights(checkpoint.model, path)
+    require(
+        all(each.isfinite().all() for each in checkpoint.model.parameters()), f"{path} has weights that are not finite"
+    )
+    classifier, dataset = _read(checkpoint.model, checkpoint), checkpoint.blueprint.data.load()
+    weights, read = _weights(classifier), _evidence(checkpoint, dataset)
     require(len(weights) <= MAX_CLASSES, f"checkpoint has {len(weights):,} classes; the limit is {MAX_CLASSES:,}")
     dim = weights.shape[1]
     require_range(f"per_class, with {dim:,} features,", per_class, 1, MAX_FEATURES_PER_PROGRAM // dim)
-    initial = _weights(checkpoint.blueprint.build(checkpoint.shape, checkpoint.classes), path)
+    initial = _weights(_read(checkpoint.blueprint.build(checkpoint.shape, checkpoint.classes), checkpoint))
 
     fits = []
-    for label, features in _features_by_class(checkpoint, per_class, seed):
+    for label, features in _features_by_class(classifier, checkpoint, dataset, per_class, seed):
         centres = initial[label], weights[label], fermat_weber_point(features)
         fits.append(Fit(label, len(features), *(summed_distance(features, centre) for centre in centres)))
         context.progress("Fermat-Weber points", label + 1, len(weights))
@@ -81,10 +89,22 @@ def run(path: Path, factory: str | None, per_class: int, seed: int, context: Con
         metrics,
         [_pair_table(pairs, dim), _fit_table(fits)],
         {"distances.png": "The tropical distance between the weights of each pair of classes"},
-        f"Classes {pairs[0].classes} are closest: their logits differ by at most {pairs[0].distance:.3f}. "
+        f"Classes {pairs[0].classes} are closest: "
+        f"their logits differ by at most {classifier.scale * pairs[0].distance:.3f}. "
         f"The summed distance to the weights is {number(ratio)} times that to Fermat-Weber points.",
         [Headline("Least distance", pairs[0].distance), Headline("Fermat-Weber ratio", ratio)],
+        read,
     )
+
+
+def evidence(path: Path, factory: str | None) -> Evidence:
+    checkpoint = _load(path, factory)
+    return _evidence(checkpoint, checkpoint.blueprint.data.load())
+
+
+def _evidence(checkpoint: Checkpoint, dataset: Dataset) -> Evidence:
+    files = {"checkpoint": file_digest(checkpoint.path), "the data": dataset.digest}
+    return files | code_digests(checkpoint.blueprint.modules())
 
 
 def _load(path: Path, factory: str | None) -> Checkpoint:
@@ -98,30 +118,30 @@ def _load(path: Path, factory: str | None) -> Checkpoint:
     return replace(checkpoint, blueprint=replace(checkpoint.blueprint, model=custom))
 
 
-def _weights(model: nn.Module, path: Path) -> np.ndarray:
-    top = model[-1] if isinstance(model, nn.Sequential) else model
-    require(
-        isinstance(top, TropicalLayer),
-        f"{path} ends in a {type(top).__name__}, but bisectors need top=tropical",
-    )
-    weights = top.get_parameter("weight").detach().double().numpy()
-    require(np.isfinite(weights).all(), f"{path} has weights that are not finite")
-    return weights
+def _read(model: nn.Module, checkpoint: Checkpoint) -> Classifier:
+    classifier = Classifier(model, torch.zeros(1, *checkpoint.shape))
+    require(classifier.centres is not None, f"{checkpoint.path} ends in no tropical layer: bisectors need top=tropical")
+    return classifier
 
 
-def _features_by_class(checkpoint: Checkpoint, per_class: int, seed: int) -> Iterator[tuple[int, np.ndarray]]:
-    """The inputs of the top layer on a sample of each class's training images, if it has any."""
-    dataset = checkpoint.blueprint.data.load()
+def _weights(classifier: Classifier) -> np.ndarray:
+    assert classifier.centres is not None
+    return classifier.centres.double().numpy()
+
+
+def _features_by_class(
+    classifier: Classifier, checkpoint: Checkpoint, dataset: Dataset, per_class: int, seed: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The inputs of the tropical layer on a sample of each class's training images, if it has any."""
     require(
         (dataset.shape, dataset.classes) == (checkpoint.shape, checkpoint.classes),
         f"the data that {checkpoint.path} was trained on has changed its shape or its classes",
     )
     split, _ = checkpoint.blueprint.train.divide(dataset.train)
-    base = nn.Sequential(*list(checkpoint.model.children())[:-1])
     labels, generator = split.labels.numpy(), np.random.default_rng(seed)
     for label in np.unique(labels).tolist():
         chosen = generator.permutation(np.flatnonzero(labels == label))[:per_class]
-        features = logits_of(base, split.images(chosen)).double().numpy()
+        features = torch.cat([classifier(part).features for part in split.images(chosen).split(100)]).double().numpy()
         require(np.isfinite(features).all(), f"{checkpoint.path} gives features that are not finite")
         yield label, features
 

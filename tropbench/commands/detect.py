@@ -1,26 +1,26 @@
 """`tropbench detect`"""
 
-from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Self
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tropbench.attacks import Facet, Method, Plain
+from tropbench.attacks import Facet, Method, Plain, Victim
 from tropbench.commands import detect_pictures as pictures
 from tropbench.commands.attack import MAX_PIXELS
 from tropbench.commands.base import Context, Outcome
-from tropbench.commands.detect_evaluation import measure, measure_evasion, save_scores
-from tropbench.commands.detect_sets import CleanCounts, ImageSet, attacked_sets, places_in, users_images
-from tropbench.commands.subject import ModelExperiment, Subject, load_subject
+from tropbench.commands.setup import ModelExperiment, Setup, load_setup
 from tropbench.data import Mnist
-from tropbench.detectors import All, Clean, Detector, Evasion, evade, fit, lineup, load_detector, score_all
+from tropbench.data.formats import read_images
+from tropbench.detectors import All, Detector, Evasion, lineup, load_detector
 from tropbench.detectors.fitted import FALSE_POSITIVE_RATE, require_calibration
+from tropbench.detectors.protocol import Evaluation, Protocol
+from tropbench.detectors.sets import CleanCounts
 from tropbench.errors import require, require_range
-from tropbench.models import LinearTop, WideCnn, logits_of
+from tropbench.models import LinearTop, WideCnn
 from tropbench.report.detection_tables import detection_tables
 from tropbench.report.results import Headline
 from tropbench.report.tables import Table, number, percent, write_csv
@@ -59,48 +59,65 @@ class Settings(ModelExperiment):
         for key in given if self.fitted else ():
             is_saved = key.partition(".")[0] in ("detector", "rho", "false_positive_rate", "clean")
             require(not is_saved, f"{key} cannot change a detector that is already fitted: drop it, or drop fitted=")
+        # A recipe may serve to choose the model, whatever it says about attacks.
+        for key in given if self.images and "experiment" not in given else ():
+            require(key not in ("gd", "kappa", "evasion.queries"), f"{key} has no effect, since images= runs no attack")
         return super().resolved(given)
+
+    def input_files(self) -> dict[str, Path | None]:
+        images, fitted = self.images, self.fitted
+        if images and images.is_dir():
+            images /= "adversarial.npz"
+            require(images.exists(), f"images {self.images} is no attack's run folder: it has no adversarial.npz")
+        return super().input_files() | {
+            "images": images,
+            "fitted": fitted / FITTED if fitted and fitted.is_dir() else fitted,
+        }
 
 
 def run(settings: Settings, context: Context) -> Outcome:
-    own = users_images(settings.images) if settings.images else None
-    subject = load_subject(settings, context, vet=Network)
-    return _evaluate(settings, subject, context) if own is None else _judge(settings, subject, own, context)
+    own = read_images(path) if (path := settings.input_files()["images"]) else None
+    setup = load_setup(settings, context, vet=_require_readable)
+    outcome = _evaluate(settings, setup, context) if own is None else _judge(settings, setup, own, context)
+    return replace(outcome, evidence=setup.evidence)
 
 
-def _evaluate(settings: Settings, subject: Subject, context: Context) -> Outcome:
-    test, folder = subject.dataset.test, context.folder
-    chosen = subject.first_correct(settings.n)
-    pixels = len(settings.kappa) * (subject.dataset.classes - 1) * chosen.images.numel()
+def _require_readable(model: nn.Module, images: Tensor) -> None:
+    Network(model, images.shape[1:])
+    Victim(model, images)
+
+
+def _protocol(settings: Settings, setup: Setup) -> Protocol:
+    return Protocol(
+        setup.victim,
+        setup.dataset.test,
+        setup.first_correct(settings.n),
+        settings.clean,
+        settings.rho,
+        settings.false_positive_rate,
+        setup.attack,
+        settings.seed,
+        setup.progress,
+    )
+
+
+def _evaluate(settings: Settings, setup: Setup, context: Context) -> Outcome:
+    protocol, folder = _protocol(settings, setup), context.folder
+    pixels = len(settings.kappa) * (setup.dataset.classes - 1) * protocol.chosen.images.numel()
     require(4 * pixels <= MAX_PIXELS, f"these attacks hold {pixels:,} pixels, over {MAX_PIXELS // 4:,}: lower n")
-    clean, held_out, tested = _clean_images(settings, subject, chosen.indices)
-    sets = [ImageSet("clean", None, tested, test.images(tested), torch.zeros(len(tested)), len(tested))]
-    # The largest κ goes first, so that one out of reach is refused before any long work.
-    for kappa in sorted(settings.kappa, reverse=True):
-        sets[1:1] = attacked_sets(subject, chosen, settings.gd, kappa, sets[0])
-
-    fitted = fit(lineup(settings.detector), clean, held_out, settings.false_positive_rate)
+    evaluation = protocol.evaluate(lineup(settings.detector), settings.gd, settings.kappa)
+    clean, fitted, scored = evaluation.clean, evaluation.fitted, evaluation.scored
     fitted[0].save(folder / FITTED)
-    scored = [(each, score_all(fitted, each.images, context.progress)) for each in sets]
-    save_scores(folder, fitted, scored)
-    metrics = measure(fitted, scored) | {"clean": asdict(settings.clean)}
+    _save_scores(folder, evaluation)
+    metrics = evaluation.metrics() | {"clean": asdict(settings.clean)}
 
     figures = pictures.draw_scores(folder, fitted, scored) | pictures.draw_line(folder, clean)
-    if example := next((each for each in reversed(sets) if each.kind == "attack" and len(each.l2)), None):
-        figures |= pictures.draw_graphs(folder, clean, fitted[0], test.images(example.sources[0]), example.images[0])
+    if example := next((each for each, _ in reversed(scored) if each.kind == "attack" and len(each.l2)), None):
+        original = setup.dataset.test.images(example.sources[0])
+        figures |= pictures.draw_graphs(folder, clean, fitted[0], original, example.images[0])
     if queries := settings.evasion.queries:
-        _, l2 = evade(
-            fitted[0],
-            subject.model,
-            chosen.images,
-            chosen.labels,
-            clean.images,
-            queries=queries,
-            seed=settings.seed,
-            attack=subject.attack,
-            progress=context.progress,
-        )
-        metrics["evasion"] = measure_evasion(folder, fitted[0], scored, chosen, l2) | {"queries": queries}
+        curves = pictures.draw_evasion(folder, fitted[0].detector.name, *protocol.evade(evaluation, queries))
+        metrics["evasion"] = curves | {"queries": queries}
         figures["evasion.png"] = "The share of the images that an attacker who knows the detector gets past it."
 
     title = f"gd={settings.gd.name} on model={settings.model.name} top={settings.top.name} data={settings.data.name}"
@@ -111,7 +128,7 @@ def _evaluate(settings: Settings, subject: Subject, context: Context) -> Outcome
         Headline("False positives", own["false_positive_rate"], "share"),
     ]
     tables = detection_tables(metrics, title, is_the_papers_setting(settings))
-    return Outcome(metrics, tables, figures, chosen.caveat(subject.dataset.classes), headlines)
+    return Outcome(metrics, tables, figures, protocol.chosen.caveat(setup.dataset.classes), headlines)
 
 
 def is_the_papers_setting(settings: Settings) -> bool:
@@ -121,31 +138,27 @@ def is_the_papers_setting(settings: Settings) -> bool:
     return all(type(chosen) is kind for chosen, kind in kinds)
 
 
-def _clean_images(
-    settings: Settings, subject: Subject, taken: Tensor, scored: Iterable[Tensor] = ()
-) -> tuple[Clean, Tensor, Tensor]:
-    """Those to fit on, those for the thresholds, and the indices of those to test on. They avoid `scored`."""
-    test, network = subject.dataset.test, Network(subject.model, subject.dataset.shape)
-    rho = network.rho_by_layer(settings.rho)
-    fitting, held_out, tested = settings.clean.draw(subject, taken, places_in(test, scored))
-    clean = Clean(network, test.images(fitting), test.labels[fitting].numpy(), rho, settings.seed, subject.progress)
-    return clean, test.images(held_out), tested
+def _save_scores(folder: Path, evaluation: Evaluation) -> None:
+    header = ["set", "kappa", "index", "l2", "flagged", *(each.detector.name for each in evaluation.fitted)]
+    rows = (
+        [each.kind, each.kappa, source, l2, own[0] > evaluation.fitted[0].threshold, *own]
+        for each, scores in evaluation.scored
+        for source, l2, own in zip(each.sources.tolist(), each.l2.tolist(), scores.T.tolist(), strict=True)
+    )
+    write_csv(folder / "samples.csv", header, rows)
 
 
-def _judge(settings: Settings, subject: Subject, own: dict[str, Tensor], context: Context) -> Outcome:
+def _judge(settings: Settings, setup: Setup, own: dict[str, Tensor], context: Context) -> Outcome:
     images = own["images"]
-    shape, expected = tuple(images.shape[1:]), subject.dataset.shape
+    shape, expected = tuple(images.shape[1:]), setup.dataset.shape
     require(shape == expected, f"images {settings.images} have shape {shape}, but the model takes {expected}")
-    if settings.fitted:
-        fitted = load_detector(settings.fitted / FITTED if settings.fitted.is_dir() else settings.fitted, subject.model)
+    if saved := settings.input_files()["fitted"]:
+        fitted = load_detector(saved, setup.model)
     else:
-        clean, held_out, _ = _clean_images(
-            settings, subject, subject.first_correct(settings.n).indices, chain(*own.values())
-        )
-        (fitted,) = fit(lineup(settings.detector)[:1], clean, held_out, settings.false_positive_rate)
+        (fitted,) = _protocol(settings, setup).fit(lineup(settings.detector)[:1], chain(*own.values()))
         fitted.save(context.folder / FITTED)
     scores = fitted.score(images, context.progress)
-    flags, predictions = scores > fitted.threshold, logits_of(subject.model, images).argmax(1)
+    flags, predictions = scores > fitted.threshold, setup.victim.logits(images).argmax(1)
     verdicts = ["adversarial" if flag else "clean" for flag in flags]
     rows = zip(range(len(images)), predictions.tolist(), scores.tolist(), flags.tolist(), verdicts, strict=True)
     write_csv(context.folder / "samples.csv", ["index", "prediction", "score", "flagged", "verdict"], rows)

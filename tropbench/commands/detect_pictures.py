@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from tropbench.commands.detect_evaluation import Scored
 from tropbench.detectors import Clean, EdgeCount, Fitted
+from tropbench.detectors.protocol import Scored
 from tropbench.report import detection_figures as figures
 from tropbench.report.detection_tables import SET_NAMES
 from tropbench.topology import longest_bars, wasserstein
@@ -58,4 +60,17 @@ def draw_line(folder: Path, clean: Clean) -> dict[str, str]:
     figures.draw_line(folder / "line.png", images.numpy(), *distances)
     return {
         "line.png": f"The Wasserstein distance along a line between two images, over the {_BARS_ON_LINE} longest bars."
+    }
+
+
+def draw_evasion(folder: Path, name: str, fools: np.ndarray, evades: np.ndarray) -> dict[str, Any]:
+    """Returns the curves as numbers."""
+    # The radii leave out the farthest tenth, lest one image decide their scale.
+    reached = evades[np.isfinite(evades)]
+    farthest = float(np.quantile(reached, 0.9)) if reached.any() else 1.0
+    radii = np.asarray(MaxNLocator(7, steps=[1, 2, 5]).tick_values(0, farthest))[1:]
+    figures.draw_evasion(folder / "evasion.png", {"fools the network": fools, f"also passes {name}": evades}, radii[-1])
+    return {"detector": name, "images": len(fools), "radii": radii} | {
+        key: {"shares": (found[:, None] <= radii).mean(0), "median_l2": float(np.median(found)), "l2": found}
+        for key, found in {"fools": fools, "evades": evades}.items()
     }

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tropbench.commands.subject import Selection, Subject
+from tropbench.attacks.selection import Selection
+from tropbench.commands.setup import Setup
 from tropbench.files import write_arrays
-from tropbench.models import logits_of
 from tropbench.report.figures import draw_examples
 from tropbench.report.tables import write_csv
 
@@ -15,10 +15,10 @@ _SHOWN = 10
 
 
 def save_samples(
-    folder: Path, subject: Subject, chosen: Selection, images: Tensor, l2: Tensor, more: Mapping[str, Tensor]
+    folder: Path, setup: Setup, chosen: Selection, images: Tensor, l2: Tensor, more: Mapping[str, Tensor]
 ) -> dict[str, str]:
     """Write samples.csv with `more` columns, adversarial.npz and a picture. Returns the picture's caption."""
-    success, predictions = l2.isfinite(), logits_of(subject.model, images).argmax(1)
+    success, predictions = l2.isfinite(), setup.victim.logits(images).argmax(1)
     columns = {"index": chosen.indices, "label": chosen.labels, "prediction": predictions, "success": success, "l2": l2}
     columns |= more
     write_csv(
@@ -27,7 +27,7 @@ def save_samples(
     arrays = {"images": images, "originals": chosen.images, "labels": chosen.labels, "success": success}
     write_arrays(folder / "adversarial.npz", {name: tensor.numpy() for name, tensor in arrays.items()})
 
-    names = subject.dataset.class_names
+    names = setup.dataset.class_names
     before = [names[label] for label in chosen.labels[:_SHOWN]]
     after = [names[predictions[row]] if success[row] else "failed" for row in range(len(before))]
     draw_examples(folder / "examples.png", chosen.images[:_SHOWN].numpy(), images[:_SHOWN].numpy(), before, after)

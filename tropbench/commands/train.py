@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from tropbench.commands.base import Context, Outcome
-from tropbench.commands.subject import ModelExperiment, load_subject
+from tropbench.commands.setup import ModelExperiment, load_setup
 from tropbench.models import accuracy
 from tropbench.report.figures import draw_learning_curve
 from tropbench.report.results import Headline
@@ -12,14 +12,16 @@ from tropbench.report.tables import Table, percent, write_csv
 
 @dataclass(frozen=True)
 class Settings(ModelExperiment):
-    pass
+    @property
+    def needs_training(self) -> bool:
+        return True
 
 
 def run(settings: Settings, context: Context) -> Outcome:
-    subject = load_subject(settings, context, fine_tune=True)
-    assert subject.checkpoint
-    history = [asdict(epoch) for epoch in subject.checkpoint.history]
-    test_accuracy = accuracy(subject.model, subject.dataset.test)
+    setup = load_setup(settings, context, vet=None)
+    assert setup.checkpoint
+    history = [asdict(epoch) for epoch in setup.checkpoint.history]
+    test_accuracy = accuracy(setup.model, setup.dataset.test)
     best_validation = max(epoch["validation_accuracy"] for epoch in history)
 
     rows = ([number, *epoch.values()] for number, epoch in enumerate(history, 1))
@@ -33,9 +35,10 @@ def run(settings: Settings, context: Context) -> Outcome:
         [[*names, str(len(history)), percent(best_validation, 2), percent(test_accuracy, 2)]],
     )
     return Outcome(
-        {"test_accuracy": test_accuracy, "history": history, "checkpoint": str(subject.checkpoint.path)},
+        {"test_accuracy": test_accuracy, "history": history, "checkpoint": str(setup.checkpoint.path)},
         [table],
         {"learning_curve.png": "The learning curve. Dotted lines mark cuts of the learning rate."},
-        f"Checkpoint: {subject.checkpoint.path}",
+        f"Checkpoint: {setup.checkpoint.path}",
         [Headline("Test accuracy", test_accuracy, "share"), Headline("Epochs", len(history), "count")],
+        setup.evidence,
     )

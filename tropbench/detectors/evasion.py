@@ -15,16 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from tropbench import attacks
-from tropbench.attacks import AttackResult, Ddn
-from tropbench.attacks.goal import Goal, rounding_allowance
-from tropbench.attacks.network import Network
+from tropbench.attacks import AttackResult, Ddn, Victim
 from tropbench.attacks.problem import unit
 from tropbench.detectors.base import lead
 from tropbench.detectors.fitted import Fitted
 from tropbench.errors import require_range
-from tropbench.models import logits_of
-from tropbench.models.inference import device_of
+from tropbench.execution.precision import strict_float32
 from tropbench.progress import Progress, silent
+from tropbench.threat import Goal
 
 _MARGIN_SHARES = (0.05, 0.2, 0.45)
 """Of a clean image's usual margin. Below a half, a tropical layer can always reach them."""
@@ -41,9 +39,10 @@ class Evasion:
         require_range("queries", self.queries, 0, 10**6)
 
 
+@strict_float32()
 def evade(
     fitted: Fitted,
-    model: nn.Module,
+    model: nn.Module | Victim,
     originals: Tensor,
     labels: Tensor,
     clean: Tensor,
@@ -57,15 +56,16 @@ def evade(
 
     `attack` stands in for `attacks.attack` on this model, as one that keeps its work in a store does.
     """
-    search = _Search(fitted, model, originals, labels, torch.Generator().manual_seed(seed))
-    logits = logits_of(model, clean)
+    victim = model if isinstance(model, Victim) else Victim(model, originals)
+    search = _Search(fitted, victim, originals, labels, torch.Generator().manual_seed(seed))
+    logits = victim.logits(clean)
     classes, distances = logits.argmax(1), torch.cdist(originals.flatten(1), clean.flatten(1))
 
     def nearest(wanted: Tensor, count: int) -> Tensor:
         return distances.masked_fill(~wanted, torch.inf).argsort(1)[:, :count]
 
     usual_margin = float(np.median(lead(logits.numpy(), classes.numpy())))
-    attack = attack or partial(attacks.attack, model)
+    attack = attack or partial(attacks.attack, victim)
     confident = (
         attack(originals, labels, gd=Ddn(steps=100), kappa=share * usual_margin, mask=mask).images
         for share, mask in product(_MARGIN_SHARES, (None, originals > 0))
@@ -75,7 +75,7 @@ def evade(
     for points in islice(chain(confident, (originals.lerp(clean[end], share) for end, share in lines)), queries):
         search.judge(points)
         asked += 1
-    guides = nearest(classes == logits_of(model, search.best).argmax(1)[:, None], _GUIDES)
+    guides = nearest(classes == victim.logits(search.best).argmax(1)[:, None], _GUIDES)
     search.stand_on_best()
     for query in range(asked, queries):
         drawn = torch.randint(guides.shape[1], (len(guides), 1), generator=search.generator)
@@ -86,12 +86,11 @@ def evade(
 
 class _Search:
     def __init__(
-        self, fitted: Fitted, model: nn.Module, originals: Tensor, labels: Tensor, generator: torch.Generator
+        self, fitted: Fitted, victim: Victim, originals: Tensor, labels: Tensor, generator: torch.Generator
     ) -> None:
         self.fitted, self.originals, self.generator = fitted, originals, generator
-        self.device = device_of(model)
-        self.network = Network(model, originals.to(self.device))
-        self.goal = Goal(labels, False, 4 * rounding_allowance(logits_of(model, originals)))
+        self.device, self.network = victim.device, victim.network
+        self.goal = Goal(labels, False, 4 * victim.allowance(victim.logits(originals)))
         self.best, self.l2 = originals.clone(), torch.full((len(originals),), torch.inf)
 
     def stand_on_best(self) -> None:

@@ -16,6 +16,7 @@ from tropbench.files import FORMAT, require_known_format, write_arrays
 from tropbench.models import logits_of
 from tropbench.progress import Progress, silent
 from tropbench.settings import as_dict, from_dict
+from tropbench.store import agree
 from tropbench.topology import Network
 
 FALSE_POSITIVE_RATE = 0.01
@@ -68,10 +69,10 @@ def load_detector(path: Path | str, model: nn.Module) -> Fitted:
 
 def _answers(model: nn.Module, probe: Tensor, logits: np.ndarray) -> bool:
     try:
-        found = logits_of(model, probe).float().numpy()
+        found = logits_of(model, probe).numpy()
     except RuntimeError:
         return False
-    return found.shape == logits.shape and np.abs(found - logits).max() <= 2e-3 * np.ptp(logits)
+    return agree(logits, found, 2e-3)
 
 
 def require_calibration(count: int, false_positive_rate: float) -> None:

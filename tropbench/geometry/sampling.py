@@ -10,13 +10,13 @@ from tropbench.geometry.counting import generic_count
 from tropbench.geometry.linear_programs import pieces_by_lp
 from tropbench.progress import Progress, silent
 
-Method = Literal["formula", "lp"]
+Counting = Literal["formula", "lp"]
 
 _NUMBERS_PER_BATCH = 2**17  # A megabyte stays in the processor's cache.
 
 
 def sample_counts(
-    dim: int, trials: int, *, seed: int = 0, method: Method = "formula", progress: Progress = silent
+    dim: int, trials: int, *, seed: int = 0, method: Counting = "formula", progress: Progress = silent
 ) -> dict[int, int]:
     """How many trials gave each number of pieces. For one seed, both methods see the same points."""
     count, rows = {

@@ -1,8 +1,10 @@
-"""Bases, top layers, training and checkpoints."""
+"""Bases, top layers, and the one reading of a user's model."""
+
+import importlib
+from typing import Any
 
 from tropbench.models.bases import LeNet5, Model, ModifiedLeNet5, ResNet18, Standardise, WideCnn
-from tropbench.models.blueprint import Blueprint
-from tropbench.models.checkpoints import Checkpoint, load_checkpoint, trained
+from tropbench.models.classifier import Classifier
 from tropbench.models.custom import Custom
 from tropbench.models.inference import accuracy, logits_of
 from tropbench.models.tops import (
@@ -17,13 +19,11 @@ from tropbench.models.tops import (
     TropicalTop,
     tropical_distance,
 )
-from tropbench.models.training import Training
 
 __all__ = [
     "AsymmetricTop",
     "AsymmetricTropicalLayer",
-    "Blueprint",
-    "Checkpoint",
+    "Classifier",
     "Custom",
     "LeNet5",
     "LinearTop",
@@ -35,13 +35,17 @@ __all__ = [
     "ResNet18",
     "Standardise",
     "Top",
-    "Training",
     "TropicalLayer",
     "TropicalTop",
     "WideCnn",
     "accuracy",
-    "load_checkpoint",
     "logits_of",
-    "trained",
     "tropical_distance",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Users find trained models here too. Training calls the attacks, so it cannot be imported before they are."""
+    if name in ("Blueprint", "Checkpoint", "Training", "load_checkpoint", "trained"):
+        return getattr(importlib.import_module("tropbench.training"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,5 @@
 """`model=custom`: a user's own network and weights."""
 
-import hashlib
 import inspect
 import pickle
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from tropbench.errors import InputError, first_line, reading, require
 from tropbench.models.bases import Model, Shape, with_top
 from tropbench.models.tops import NoTop, Top
-from tropbench.settings import import_users_module, source_digest
+from tropbench.settings import import_users_module
 
 
 @dataclass(frozen=True)
@@ -50,12 +49,8 @@ class Custom(Model):
             load_state(network, _read_weights(self.weights), self.weights)
         return network if isinstance(top, NoTop) else with_top([network, nn.Flatten()], shape, classes, top)
 
-    def digest(self) -> str:
-        """Editing the factory's file or replacing the weights makes another model."""
-        if not self.weights:
-            return source_digest(self._module())
-        with reading(self.weights, "model.weights"):
-            return source_digest(self._module()) + hashlib.sha256(self.weights.read_bytes()).hexdigest()
+    def modules(self) -> list[str]:
+        return [self._module().__name__]
 
     def _module(self) -> ModuleType:
         return import_users_module(self.factory.partition(":")[0].removesuffix(".py"))

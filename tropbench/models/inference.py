@@ -1,9 +1,15 @@
 """Running a model without changing it."""
 
-from collections.abc import Iterator
+import copy
+import pickle
+import random
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +17,7 @@ from tropbench.data import Split
 from tropbench.errors import InputError, first_line, require
 
 _BATCH = 100
+_GLOBAL_GENERATORS = threading.RLock()
 
 
 @contextmanager
@@ -24,17 +31,63 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators, which a user's model may draw from, and afterwards put them back."""
+    devices = [device] if device and device.type != "cpu" else []
+    with _GLOBAL_GENERATORS, torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu"):
+        pythons, numpys = random.getstate(), np.random.get_state()
+        (torch if devices else torch.default_generator).manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(pythons)
+            np.random.set_state(numpys)
+
+
+def random_state() -> bytes:
+    """Changes whenever a number is drawn from one of the global generators."""
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    torchs = [state.numpy() for state in (torch.get_rng_state(), *gpus)]
+    return pickle.dumps((torchs, random.getstate(), np.random.get_state()))
+
+
 def device_of(model: nn.Module, default: torch.device | str = "cpu") -> torch.device:
     return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device(default))
 
 
+def frozen_copy(model: nn.Module) -> nn.Module:
+    """In evaluation mode. It shares the weights, and computes no gradients for them."""
+    # Activations that a model keeps from its last pass cannot be deep-copied, so they are shared too.
+    kept = (value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    shared: dict[int, Any] = {id(tensor): tensor.detach() for tensor in kept}
+    shared |= {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
+    shared |= {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
+    try:
+        return copy.deepcopy(model, shared).eval()
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"the model must allow copy.deepcopy: {first_line(error)}") from error
+
+
+def as_logits(output: Any, count: int) -> Tensor:
+    """What a model returned for `count` images, as rows of at least single precision."""
+    logits = getattr(output, "logits", output)
+    require(isinstance(logits, Tensor), f"the model must return one tensor of logits, not a {type(logits).__name__}")
+    if count == logits.ndim == 1:  # A final squeeze() drops the axis of a single image.
+        logits = logits[None]
+    return logits.float() if logits.dtype in (torch.float16, torch.bfloat16) else logits
+
+
 @torch.no_grad()
-def logits_of(model: nn.Module, images: Tensor) -> Tensor:
+def logits_of(model: nn.Module, images: Tensor, batch: int = _BATCH) -> Tensor:
     """The model's outputs in evaluation mode, on the images' device."""
     device = device_of(model, images.device)
     with evaluating(model):
         # The copy keeps a model that normalises in place from changing the images.
-        return torch.cat([model(batch.to(device, copy=True)).to(images.device) for batch in images.split(_BATCH)])
+        parts = [as_logits(model(part.to(device, copy=True)), len(part)) for part in images.split(batch)]
+    return torch.cat(parts).to(images.device)
 
 
 def accuracy(model: nn.Module, split: Split) -> float:
@@ -43,12 +96,18 @@ def accuracy(model: nn.Module, split: Split) -> float:
     return int((predictions == split.labels).sum()) / len(split)
 
 
+def probe_images(shape: Sequence[int]) -> Tensor:
+    """Four fixed images of noise: plain, dark, sparse and faint. A model is known by its answers to them."""
+    plain, dark, sparse, faint = torch.rand(4, *shape, generator=torch.Generator().manual_seed(0))
+    return torch.stack([plain, dark**3, sparse * (plain < 0.3), 0.3 + 0.2 * faint])
+
+
 def require_classifier(model: nn.Module, images: Tensor, classes: int | None = None) -> Tensor:
     """Refuse a model that does not map these images to logits, and return the logits."""
     try:
         logits = logits_of(model, images)
-    except AttributeError as error:
-        raise InputError(f"the model must return one tensor of logits: {first_line(error)}") from error
+    except InputError:
+        raise
     except (RuntimeError, ValueError, IndexError) as error:
         shape = tuple(images.shape[1:])
         raise InputError(f"the model does not fit images of shape {shape}: {first_line(error)}") from error

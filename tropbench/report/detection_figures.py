@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +14,9 @@ from matplotlib.ticker import PercentFormatter
 from sklearn.metrics import roc_curve
 
 from tropbench.report.canvas import drawing
-from tropbench.topology import Graph
+
+if TYPE_CHECKING:
+    from tropbench.topology import Graph
 
 Scores = Mapping[str, Mapping[str, np.ndarray]]
 """By detector, then by the name of a set of images. The first set is the clean one."""
@@ -26,7 +29,7 @@ class Example:
     title: str
     image: np.ndarray
     diagram: np.ndarray
-    subgraph: Graph
+    subgraph: "Graph"
 
 
 def draw_diagrams(path: Path, examples: Sequence[Example], lifetime: float) -> None:

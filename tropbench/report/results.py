@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,6 +35,8 @@ class Result:
     headlines: Sequence[Headline]
     parts: Sequence[str]
     """The subfolders that hold the runs which this one gathers."""
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    """What the result rests on, which `resume=true` checks."""
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,31 @@ import platform
 import sys
 import time
 import traceback
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from tropbench import __version__
 from tropbench.commands.base import Context, Outcome
-from tropbench.errors import Inapplicable, InputError, first_line
+from tropbench.errors import Inapplicable, InputError, first_line, require
 from tropbench.files import write_atomically
-from tropbench.report.results import FAILURE, RESULT, Failure, Part, Result, load_outcome, save_failure, save_result
+from tropbench.report.results import (
+    FAILURE,
+    RESULT,
+    Failure,
+    Part,
+    Result,
+    load_outcome,
+    load_result,
+    save_failure,
+    save_result,
+)
 from tropbench.report.sweep_table import sweep_table
 from tropbench.runner.compose import command_module
 from tropbench.runner.console import Terminal
 from tropbench.runner.plan import Job
+from tropbench.store import Evidence, changed, release
 
 _LIBRARIES = ("torch", "torchvision", "numpy", "scipy", "numba", "gudhi")
 
@@ -39,7 +50,19 @@ def execute(job: Job, folder: Path, invocation: str, terminal: Terminal) -> None
         context = Context(folder, terminal.say, progress, parts)
         outcome = _gather(job, parts) if job.is_sweep else command_module(job.command).run(job.settings, context)
     shown = [part.folder for part in parts if job.only_gathers]
+    outcome = replace(outcome, evidence=_with_release(outcome.evidence))
     save_result(folder, Result(job.command, invocation, job.config(), _environment(), **vars(outcome), parts=shown))
+
+
+def require_still_true(job: Job, folder: Path) -> None:
+    """A finished job is kept only while the code, the model and the data are those that gave its result."""
+    if (folder / RESULT).exists() and not job.only_gathers:
+        changes = changed(load_result(folder).evidence, _with_release(job.settings.evidence()))
+        require(not changes, f"cannot resume {folder}: changed since it ran: {', '.join(changes)}")
+
+
+def _with_release(evidence: Evidence) -> Evidence:
+    return {"tropbench's code": release(), **evidence}
 
 
 def attempt(job: Job, folder: Path, invocation: str, terminal: Terminal) -> None:

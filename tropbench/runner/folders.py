@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from tropbench.errors import InputError, reading, require
 from tropbench.files import FORMAT, require_known_format, require_writable, write_json
 from tropbench.runner.plan import Job
+from tropbench.settings import flat
 
 SETTINGS, _LOCK = "settings.json", ".lock"
 
@@ -79,13 +80,8 @@ def _check_usable(folder: Path, record: Mapping[str, Any], resume: bool) -> bool
     with reading(path, "the settings of the run in"):
         before = json.loads(path.read_bytes())
         require_known_format(before.get("format"), path)
-    was, now = dict(_flat(before)), dict(_flat(record))
+    was, now = dict(flat(before)), dict(flat(record))
     for key in now | was:
         name = key.removeprefix("config.")
         require(was.get(key) == now.get(key), f"cannot resume {folder}: {name} was {was.get(key)}, not {now.get(key)}")
     return False
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]

@@ -13,7 +13,7 @@ from tropbench.errors import InputError, Unfinished, require
 from tropbench.report.results import Failure, load_outcome, load_result
 from tropbench.runner import overrides
 from tropbench.runner.console import Terminal, show
-from tropbench.runner.execute import attempt, execute
+from tropbench.runner.execute import attempt, execute, require_still_true
 from tropbench.runner.folders import claimed
 from tropbench.runner.launch import Launcher
 from tropbench.runner.plan import Job, plan
@@ -22,16 +22,16 @@ from tropbench.settings import as_dict
 
 def run_command(command: str, words: list[str], multirun: bool, cfg: str | None) -> None:
     require(cfg in (None, "job"), f"--cfg takes only job, got {cfg}")
-    given = overrides.parse(words)
-    for_hydra = {key: given.pop(key) for key in list(given) if key.lstrip("+").startswith(("hydra.", "hydra/"))}
-    launcher = Launcher(for_hydra)
-    root = plan(command, given, multirun)
+    root = plan(command, overrides.parse(words), multirun)
+    launcher = Launcher(root.launcher)
     if cfg:
         jobs = root.parts if root.is_sweep else [root]
         print("---\n".join(OmegaConf.to_yaml(as_dict(job.settings)) for job in jobs), end="")
         return
     invocation = shlex.join(["tropbench", command, *["-m"] * multirun, *words])
     with claimed(root) as folder, _stoppable(folder):
+        for path, job in root.walk():
+            require_still_true(job, folder / path)
         _run_parts(root, folder, invocation, launcher)
         if root.only_gathers or launcher.is_inline:
             execute(root, folder, invocation, Terminal())

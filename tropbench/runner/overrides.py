@@ -19,12 +19,16 @@ TEXT_KEYS = _POINTS_AND_FOLDERS + _SWEPT_TEXT
 """Taken as typed. Hydra's grammar would reject accents, ~ and =, and read 2024_01 as a number."""
 
 
+def is_hydras(key: str) -> bool:
+    return key.lstrip("+").startswith(("hydra.", "hydra/"))
+
+
 def parse(words: Iterable[str]) -> dict[str, str]:
     overrides: dict[str, str] = {}
     for word in words:
         key, equals, value = word.partition("=")
         # The dataclasses decide which keys exist, so Hydra's + for a new key makes no difference.
-        key = key if key.lstrip("+").startswith("hydra") else key.lstrip("+")
+        key = key if is_hydras(key) else key.lstrip("+")
         require(equals and key and not key.startswith("~"), f"expected KEY=VALUE, got {word!r}")
         require(key not in overrides, f"{key} is given twice")
         overrides[key] = value
@@ -52,7 +56,12 @@ def _choices(key: str, value: str, multirun: bool) -> list[str]:
     if not override.is_sweep_override():
         return [value]
     require(override.is_discrete_sweep(), f"{key}={value} must list its values, as in 1,2,3 or range(1,4)")
-    return list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+    try:
+        values = list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
+    except (HydraException, ValueError):
+        values = []
+    require(values, f"{key}={value} gives no values: list them, as in 1,2,3 or range(1,4)")
+    return values
 
 
 def parsed(key: str, value: str) -> Override:

@@ -10,7 +10,8 @@ from numba import njit
 from torch import Tensor, nn
 
 from tropbench.errors import InputError, require
-from tropbench.topology.chain import Chain, Link, refusal
+from tropbench.models.graph import unreadable
+from tropbench.topology.chain import Chain, Link
 from tropbench.topology.edges import Edges
 from tropbench.topology.layers import READERS, Layer
 
@@ -153,7 +154,7 @@ def _read(link: Link) -> Layer:
     try:
         return READERS[link.operation](link.call)
     except InputError as error:
-        raise refusal(link.name, str(error)) from None
+        raise unreadable(link.name, str(error)) from None
 
 
 def _gains(first: Link, probe: Tensor) -> np.ndarray:
@@ -161,5 +162,5 @@ def _gains(first: Link, probe: Tensor) -> np.ndarray:
     black, white, noise = first.call.input.flatten(1)
     gains = white - black
     if not torch.allclose(noise, black + gains * probe[2].flatten(), atol=1e-4 * float(gains.abs().max())):
-        raise refusal(first.name, "the pixels may only be shifted and scaled before it")
+        raise unreadable(first.name, "the pixels may only be shifted and scaled before it")
     return gains.numpy()

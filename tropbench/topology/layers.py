@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tropbench.errors import require
-from tropbench.models import AsymmetricTropicalLayer, Maxout, TropicalLayer
 from tropbench.topology.edges import Edges, Fanout, Row, heaviest
 
 MAX_CONNECTIONS = 200_000_000
@@ -187,7 +186,6 @@ def _all_pairs(call: Call, signals: Callable[[np.ndarray, np.ndarray], np.ndarra
     return lambda inputs, carried, rho: heaviest(sources, targets, signals(inputs, carried).ravel(), rho)
 
 
-TOPS = {TropicalLayer: _tropical, AsymmetricTropicalLayer: _asymmetric, Maxout: _maxout}
 READERS: dict[str, Callable[[Call], Layer]] = {
     "linear": _dense,
     "conv2d": _convolution,
@@ -195,5 +193,7 @@ READERS: dict[str, Callable[[Call], Layer]] = {
     "adaptive_avg_pool2d": _average_pooling,
     "max_pool2d": _max_pooling,
     "adaptive_max_pool2d": _max_pooling,
-    **{top.__name__: reader for top, reader in TOPS.items()},
+    "TropicalLayer": _tropical,
+    "AsymmetricTropicalLayer": _asymmetric,
+    "Maxout": _maxout,
 }

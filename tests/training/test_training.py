@@ -22,8 +22,7 @@ from tropbench.models import (
     load_checkpoint,
     trained,
 )
-from tropbench.models.adam import Adam
-from tropbench.models.training import Epoch
+from tropbench.training.loop import Epoch
 
 BRIEF = Blueprint(LeNet5(dropout=0.1), train=Training(epochs=3, images=300))
 
@@ -125,18 +124,3 @@ def test_a_checkpoint_never_imports_the_code_that_it_names(tmp_path, monkeypatch
     with pytest.raises(InputError, match="holds a custom model"):
         load_checkpoint("theirs.safetensors")
     assert not (tmp_path / "ran").exists()
-
-
-def test_adam_takes_the_steps_of_torchs_optimiser():
-    ours, theirs = (BRIEF.build((1, 28, 28), 10).eval() for _ in range(2))
-    adam, reference = (
-        Adam([*ours.parameters(), nn.Parameter(torch.ones(1))]),
-        torch.optim.Adam(theirs.parameters(), 0.01, fused=True),
-    )
-    for images in torch.rand(3, 4, 1, 28, 28, generator=torch.Generator().manual_seed(0)):
-        reference.zero_grad()
-        for model in (ours, theirs):
-            model(images).square().sum().backward()
-        adam.step(0.01)
-        reference.step()
-    assert all(map(torch.equal, ours.parameters(), theirs.parameters()))

@@ -9,10 +9,12 @@ from torch.nn import functional as F
 
 from tropbench.data import Split
 from tropbench.errors import require, require_positive, require_range
-from tropbench.models.adam import Adam
-from tropbench.models.inference import accuracy, device_of
-from tropbench.models.shortcuts import with_shortcuts
+from tropbench.execution.rewrites import with_kernels
+from tropbench.models.inference import accuracy, device_of, probe_images, seeded
 from tropbench.progress import Progress
+
+REVISION = 1
+"""Raise it when the same settings would train other weights, so that stored checkpoints are trained anew."""
 
 
 @dataclass(frozen=True)
@@ -76,41 +78,48 @@ class Trainer:
     def __init__(self, model: nn.Module, split: Split, settings: Training, seed: int) -> None:
         self.model, self.settings, self.seed = model, settings, seed
         self.train, self.validation = settings.divide(split)
-        self.network = with_shortcuts(model)
+        # The graph of a hand-written layer would repeat whatever its Python happened to do when it was traced.
+        is_plain = all(type(layer).__module__.startswith(("torch.nn.", "tropbench.")) for layer in model.modules())
+        probe = probe_images(split.pixels.shape[1:]).to(device_of(model))
+        self.fast = {mode: with_kernels(model.train(mode), probe) if is_plain else None for mode in (False, True)}
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         require(parameters, "the model has no parameters to train")
-        self.optimiser = Adam(parameters)
-        model.zero_grad()
+        self.optimiser = torch.optim.Adam(parameters, settings.rate, fused=True)
         self.history: list[Epoch] = []
         self.best: dict[str, Tensor] = {}
 
     def run(self, progress: Progress, after_epoch: Callable[[], None]) -> None:
         while (rate := self.settings.next_rate(self.history)) is not None:
             loss = self.epoch(rate, progress)
-            score = accuracy(self.network, self.validation)
+            score = accuracy(self.network(training=False), self.validation)
             if not self.settings.keep_best or all(score > past.validation_accuracy for past in self.history):
                 self.best = {key: value.clone() for key, value in self.model.state_dict().items()}
             self.history.append(Epoch(rate, loss, score))
             after_epoch()
         self.model.load_state_dict(self.best)
-        self.model.eval()
+        self.model.eval().zero_grad()
+
+    def network(self, training: bool) -> nn.Module:
+        self.model.train(training)
+        return (self.fast[training] or self.model).train(training)
 
     def epoch(self, rate: float, progress: Progress) -> float:
         """One pass over the training images. Returns the mean loss."""
         device, done, size = device_of(self.model), len(self.history), self.settings.batch_size
-        self.network.train()
+        network = self.network(training=True)
+        self.optimiser.param_groups[0]["lr"] = rate
         total = torch.zeros((), device=device)
         # Seeded per epoch, so that a resumed training draws what an unbroken one would.
-        with torch.random.fork_rng():
-            torch.manual_seed(hash((self.seed, done)))
+        with seeded(hash((self.seed, done)), device):
             # Batches of near-equal size: batch normalisation cannot train on a last batch of one.
             batches = torch.randperm(len(self.train)).tensor_split(-(-len(self.train) // size))
             for step, batch in enumerate(batches, 1):
                 images = _shifted(self.train.images(batch), self.settings.shift).to(device)
-                loss = F.cross_entropy(self.network(images), self.train.labels[batch].to(device))
+                loss = F.cross_entropy(network(images), self.train.labels[batch].to(device))
                 require(loss.requires_grad, "the model has no gradient: its output is detached from its weights")
+                self.optimiser.zero_grad()
                 loss.backward()
-                self.optimiser.step(rate)
+                self.optimiser.step()
                 total += loss.detach()
                 progress("training", done * len(batches) + step, self.settings.epochs * len(batches))
         require(total.isfinite(), f"training diverged at a rate of {rate:g}: lower train.rate")
@@ -118,7 +127,7 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         groups = {"model": self.model.state_dict(), "best": self.best}
-        groups |= {f"adam{index}": moments for index, moments in enumerate(self.optimiser.moments)}
+        groups |= {str(index): own for index, own in self.optimiser.state_dict()["state"].items()}
         return {f"{group}/{key}": value for group, tensors in groups.items() for key, value in tensors.items()}
 
     def restore(self, state: dict[str, Tensor], history: list[Epoch]) -> None:
@@ -128,9 +137,8 @@ class Trainer:
             groups.setdefault(group, {})[key] = value
         self.model.load_state_dict(groups.pop("model"))
         self.best, self.history = groups.pop("best"), history
-        for index, moments in enumerate(self.optimiser.moments):
-            for name, value in groups.get(f"adam{index}", {}).items():
-                moments[name].copy_(value)
+        by_weight = {int(index): own for index, own in groups.items()}
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": by_weight})
 
 
 def _shifted(images: Tensor, reach: int) -> Tensor:

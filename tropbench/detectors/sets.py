@@ -1,23 +1,20 @@
-"""The images of `tropbench detect`: clean ones, attacks and their controls, and a user's own."""
+"""The images that detectors are tried on: clean ones, attacks, and their controls."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tropbench.attacks import Method
-from tropbench.attacks.goal import Goal
-from tropbench.attacks.verify import fools, rounded
-from tropbench.commands.subject import Selection, Subject
+from tropbench.attacks import AttackResult, Method, Victim
+from tropbench.attacks.selection import Selection
+from tropbench.attacks.verify import rounded
 from tropbench.data import Split
 from tropbench.data.dataset import digest_of
-from tropbench.data.formats import read_images
 from tropbench.detectors.noise import with_noise
 from tropbench.errors import require, require_range
-from tropbench.models import logits_of
+from tropbench.threat import Goal
 
 
 @dataclass(frozen=True)
@@ -32,15 +29,13 @@ class CleanCounts:
         for name, count in vars(self).items():
             require_range(name, count, 1)
 
-    def draw(self, subject: Subject, taken: Tensor, avoided: Sequence[int] = ()) -> list[Tensor]:
-        """Disjoint random indices into the test set, in the order of the fields.
+    def draw(self, images: int, seed: int, taken: Tensor, avoided: Sequence[int] = ()) -> list[Tensor]:
+        """Disjoint random indices into a test set of so many images, in the order of the fields.
 
         None is among `taken`, and none among `avoided` while others are left.
         """
         counts = [self.fit, self.threshold, self.test]
-        order = torch.randperm(
-            len(subject.dataset.test), generator=torch.Generator().manual_seed(subject.settings.seed)
-        )
+        order = torch.randperm(images, generator=torch.Generator().manual_seed(seed))
         free = order[~torch.isin(order, taken)]
         require(
             sum(counts) <= len(free),
@@ -70,42 +65,40 @@ class ImageSet:
         return cls(kind, kappa, sources[qualifies], images[qualifies], l2[qualifies], len(images))
 
 
-def attacked_sets(subject: Subject, chosen: Selection, gd: Method, kappa: float, clean: ImageSet) -> list[ImageSet]:
+def attacked_sets(
+    victim: Victim,
+    attack: Callable[..., AttackResult],
+    chosen: Selection,
+    gd: Method,
+    kappa: float,
+    clean: ImageSet,
+    seed: int,
+) -> list[ImageSet]:
     """Attacks on each chosen image towards every other class, and their three controls."""
-    aimed, targets = chosen.towards_every_other(subject.dataset.classes)
+    aimed, targets = chosen.towards_every_other(victim.logits(chosen.images[:1]).shape[1])
     whole, inked = (
-        subject.attack(aimed.images, aimed.labels, gd=gd, targets=targets, kappa=kappa, mask=mask)
+        attack(aimed.images, aimed.labels, gd=gd, targets=targets, kappa=kappa, mask=mask)
         for mask in (None, aimed.images > 0)
     )
     # A rounded image that lost some of its lead still fools the model.
     eight_bit = rounded(whole.images)
-    survives = whole.success & fools(subject.model, eight_bit, Goal(targets, True, torch.zeros(len(targets))))
+    survives = whole.success & Goal(targets, True, torch.zeros(len(targets))).is_met(victim.logits(eight_bit))
     return [
         ImageSet.of("attack", kappa, aimed.indices, aimed.images, whole.images, whole.success),
         ImageSet.of("rounded", kappa, aimed.indices, aimed.images, eight_bit, survives),
         ImageSet.of("ink", kappa, aimed.indices, aimed.images, inked.images, inked.success),
-        _noisy(subject, clean, kappa, whole.l2[whole.success]),
+        _noisy(victim, clean, kappa, whole.l2[whole.success], seed),
     ]
 
 
-def _noisy(subject: Subject, clean: ImageSet, kappa: float, sizes: Tensor) -> ImageSet:
+def _noisy(victim: Victim, clean: ImageSet, kappa: float, sizes: Tensor, seed: int) -> ImageSet:
     """Noise as large as the attacks, on the clean test images. It is harmless where the prediction stays."""
     if not len(sizes):
         return ImageSet("noise", kappa, clean.sources[:0], clean.images[:0], sizes, 0)
     evenly = torch.linspace(0, len(sizes) - 1, len(clean.images)).round().long()
-    noisy = with_noise(clean.images, sizes[evenly], torch.Generator().manual_seed(subject.settings.seed))
-    before, after = (logits_of(subject.model, images).argmax(1) for images in (clean.images, noisy))
+    noisy = with_noise(clean.images, sizes[evenly], torch.Generator().manual_seed(seed))
+    before, after = (victim.logits(images).argmax(1) for images in (clean.images, noisy))
     return ImageSet.of("noise", kappa, clean.sources, clean.images, noisy, before == after)
-
-
-def users_images(path: Path) -> dict[str, Tensor]:
-    """From a file, or from an attack's run folder."""
-    if path.is_dir():
-        require(
-            (path / "adversarial.npz").exists(), f"images {path} is no attack's run folder: it has no adversarial.npz"
-        )
-        path /= "adversarial.npz"
-    return read_images(path)
 
 
 def places_in(split: Split, images: Iterable[Tensor]) -> list[int]:

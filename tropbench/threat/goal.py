@@ -32,12 +32,8 @@ class Goal:
         gap = own - others.amax(1)
         return (-gap if self.targeted else gap) + self.lead
 
-
-def rounding_allowance(logits: Tensor) -> Tensor:
-    """Per image, more than the logits move when the batch size or the kernels change."""
-    # The median, since one far lower logit, such as that of a masked class, never decides anything.
-    top, middle = logits.amax(1), logits.median(1).values
-    return 5e-6 * (top - middle) + 4 * torch.finfo(logits.dtype).eps * top.abs().maximum(middle.abs())
+    def is_met(self, logits: Tensor) -> Tensor:
+        return self.margin(logits) < 0
 
 
 def require_reachable(goal: Goal, kappa: float, centres: Tensor, scale: float) -> None:

@@ -1,0 +1,110 @@
+"""A classifier as a search runs it: with faster kernels, in passes that fit the processor, and with soft ReLUs."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from tropbench.errors import InputError, first_line
+from tropbench.execution.devices import rows_per_pass
+from tropbench.execution.rewrites import with_kernels
+from tropbench.models.classifier import Classifier, Outputs
+from tropbench.models.inference import frozen_copy
+
+_RELUS = (F.relu, torch.relu, Tensor.relu)
+_IN_PLACE_RELUS = (torch.relu_, Tensor.relu_)
+
+
+class SearchModel:
+    """Prepared once, and then called from any thread, on rows of flattened images."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        self.classifier, self.centres, self.scale = classifier, classifier.centres, classifier.scale
+        self.shape = classifier.probe.shape[1:]
+        self._threads = threading.local()
+        with torch.enable_grad(), _Survey() as survey:
+            classifier(classifier.probe.clone().requires_grad_())
+        self._has_relus = survey.has_relus
+        self.rows = rows_per_pass(survey.nbytes() // len(classifier.probe), classifier.probe.device)
+        self._rewritten = with_kernels(classifier.module, classifier.probe)
+
+    def __call__(self, points: Tensor, softness: float = 0.0) -> Outputs:
+        """`softness` lets gradients through ReLUs that are nearly active. The outputs stay exact."""
+        with _SoftRelus(softness) if softness and self._has_relus else nullcontext():
+            return self.classifier(points.view(-1, *self.shape), self._rewritten or self._own_copy())
+
+    @torch.enable_grad()
+    def slopes(self, images: Tensor) -> Tensor:
+        """The gradient of the gap between each image's two largest logits, flattened, or 0 where it is not finite."""
+        found = []
+        for points in images.flatten(1).split(self.rows):
+            points = points.detach().requires_grad_()
+            try:
+                leaders = self(points).logits.topk(2).values
+                (gradient,) = torch.autograd.grad((leaders[:, 0] - leaders[:, 1]).sum(), points)
+            except RuntimeError as error:
+                raise InputError(f"the model has no gradient with respect to its input: {first_line(error)}") from error
+            found.append(gradient.nan_to_num(0, 0, 0))
+        return torch.cat(found)
+
+    def _own_copy(self) -> nn.Module:
+        """A model may keep its activations in attributes, which threads must not share."""
+        if not hasattr(self._threads, "module"):
+            self._threads.module = frozen_copy(self.classifier.module)
+        return self._threads.module
+
+
+class _Survey(TorchFunctionMode):
+    """Watches one pass. It sees functions, so how the model's layers are written plays no part."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_relus = False
+        self.activations: list[Tensor] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **kwargs or {})
+        if func in (*_RELUS, *_IN_PLACE_RELUS):
+            self.has_relus = True
+        elif isinstance(output, Tensor) and output.requires_grad and output.layout == torch.strided:
+            self.activations.append(output)
+        return output
+
+    def nbytes(self) -> int:
+        return sum({each.untyped_storage().data_ptr(): each.nbytes for each in self.activations}.values())
+
+
+class _SoftRelus(TorchFunctionMode):
+    """Gives each ReLU a sigmoid for its derivative, as wide as `softness` times the spread of its inputs."""
+
+    def __init__(self, softness: float) -> None:
+        super().__init__()
+        self.softness = softness
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        x = (args or [kwargs.get("input")])[0] if func in _RELUS or func in _IN_PLACE_RELUS else None
+        if x is None or not x.requires_grad or x.ndim < 2 or x[0].numel() < 2:
+            return func(*args, **kwargs)
+        fixed = x.detach()
+        spread = torch.linalg.vector_norm(fixed, dim=tuple(range(1, x.ndim)), keepdim=True) / x[0].numel() ** 0.5
+        gate = (fixed / (self.softness / 2 * spread).clamp(min=1e-30)).sigmoid_()
+        return _GatedRelu.apply(x, gate, func in _IN_PLACE_RELUS or kwargs.get("inplace", False))
+
+
+class _GatedRelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor, in_place: bool) -> Tensor:
+        ctx.save_for_backward(gate)
+        if in_place:
+            ctx.mark_dirty(x)
+        return x.relu_() if in_place else x.relu()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * ctx.saved_tensors[0], None, None

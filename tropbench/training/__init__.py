@@ -1,0 +1,8 @@
+"""Training, and the store of trained models."""
+
+from tropbench.training.blueprint import Blueprint
+from tropbench.training.checkpoints import Checkpoint, load_checkpoint
+from tropbench.training.loop import Training
+from tropbench.training.reuse import stored_checkpoint, trained
+
+__all__ = ["Blueprint", "Checkpoint", "Training", "load_checkpoint", "stored_checkpoint", "trained"]
