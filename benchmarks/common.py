@@ -38,5 +38,5 @@ def timed(work):
     return work(), clock() - began
 
 
-def show(header, rows):
-    print(tabulate(rows, header, tablefmt="github", floatfmt=".3f"), end="\n\n", flush=True)
+def show(header, rows, numbers=".3f"):
+    print(tabulate(rows, header, tablefmt="github", floatfmt=numbers), end="\n\n", flush=True)

@@ -4,4 +4,5 @@ defaults:
   - top: tropical
   - model: lenet5
   - data: mnist
+  - objective: standard
   - experiment@_global_: null

@@ -4,6 +4,7 @@ defaults:
   - top: tropical
   - model: lenet5
   - data: mnist
+  - objective: standard
   - gd: facet
   - detector: all
   - experiment@_global_: null

@@ -1,9 +1,9 @@
-"""Exact nearest adversarial points, from quadratic programs that share no code with the attacks."""
+"""Exact nearest adversarial points, from linear and quadratic programs that share no code with the attacks."""
 
 import itertools
 
 import numpy as np
-from scipy.optimize import nnls
+from scipy.optimize import linprog, nnls
 
 
 def distance_to_polytope(point, normals, bounds):
@@ -39,3 +39,18 @@ def nearest_tropical(centres, point, label, kappa=0.0):
         if rival != label
         for facet in differences
     )
+
+
+def nearest_linear_by_lp(weight, bias, point, label, order):
+    """In L1 or L∞. The variables are the change, and a bound on each pixel's size: one for all in L∞."""
+    eye = np.eye(len(point))
+    bounded = eye if order == 1 else np.ones((len(point), 1))
+    costs, limits = np.r_[0 * point, np.ones(bounded.shape[1])], [*zip(-point, 1 - point, strict=True)]
+    best = np.inf
+    for rival in set(range(len(bias))) - {label}:
+        normal = weight[label] - weight[rival]
+        rows = np.block([[eye, -bounded], [-eye, -bounded], [normal, np.zeros(bounded.shape[1])]])
+        ends = np.r_[np.zeros(2 * len(point)), bias[rival] - bias[label] - normal @ point]
+        found = linprog(costs, rows, ends, bounds=limits + [(0, None)] * bounded.shape[1])
+        best = min(best, found.fun if found.success else np.inf)
+    return best

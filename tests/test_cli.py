@@ -12,7 +12,7 @@ def test_help_imports_nothing_heavy():
     assert "Examples:" in words and not {"torch", "numpy", "hydra", "matplotlib"} & set(words)
 
 
-@pytest.mark.parametrize("group", ["model", "top", "data", "gd", "tau", "detector"])
+@pytest.mark.parametrize("group", ["model", "top", "data", "gd", "tau", "objective", "detector"])
 def test_help_lists_every_option_of_every_group(cli, group):
     listed = cli("--help").stdout.partition(f" {group}= ")[2].partition("=")[0].split()
     assert {path.stem for path in (CONF / group).glob("*.yaml")} <= set(listed)

@@ -17,11 +17,12 @@ Config = Annotated[str | None, typer.Option("--cfg", metavar="job", help="Print 
 # Click leaves a paragraph unwrapped after \b.
 _MODEL_KEYS = """\b
 Groups:
-  model=     lenet5 | modified_lenet5 | wide_cnn | resnet18 | custom
+  model=     lenet5 | modified_lenet5 | small_cnn | wide_cnn | resnet18 | custom
   top=       tropical | linear | asymmetric | maxout | none
-  data=      mnist | fashion_mnist | kmnist | cifar10 | svhn | files"""
+  data=      mnist | fashion_mnist | kmnist | cifar10 | svhn | files
+  objective= standard | pgd | trades"""
 _ATTACK_GROUPS = """
-  gd=        facet | ddn | plain | altered
+  gd=        facet | ddn | plain | altered | pgd | square | secant
   tau=       paper | constant | decay"""
 _DETECTOR_GROUP = """
   detector=  all | profile | edge_count | edge_weight | max_node | average_node
@@ -44,9 +45,10 @@ def _print_version(wanted: bool) -> None:
     invoke_without_command=True,
     epilog=_epilog(
         _MODEL_KEYS + _ATTACK_GROUPS + _DETECTOR_GROUP,
-        f"n= kappa= msp= {_COMMON_KEYS}",
+        f"n= norm= eps= kappa= msp=\n  {_COMMON_KEYS}",
         "train model=lenet5 top=tropical",
         "attack gd=altered msp=10",
+        "audit norm=linf eps=0.1 n=1000",
         "attack -m top=linear,tropical msp=1,10",
         "bisector --dim 6 --trials 1000",
     ),
@@ -63,8 +65,9 @@ def tropbench(
 @app.command(
     epilog=_epilog(
         _MODEL_KEYS,
-        f"train.epochs= train.rate= train.batch_size= data.path= model.factory=\n  {_COMMON_KEYS}",
+        f"train.epochs= train.rate= train.batch_size= objective.eps= data.path= model.factory=\n  {_COMMON_KEYS}",
         "train model=lenet5 top=tropical",
+        "train model=small_cnn objective=pgd objective.norm=linf objective.eps=0.3",
         "train -m top=linear,tropical seed=0,1,2",
     )
 )
@@ -76,10 +79,11 @@ def train(overrides: Overrides = None, multirun: Multirun = False, cfg: Config =
 @app.command(
     epilog=_epilog(
         _MODEL_KEYS + _ATTACK_GROUPS,
-        f"n= kappa= msp= target=CLASS|random|all gd.effort= shards=\n  {_COMMON_KEYS}",
+        f"n= norm=l2|linf|l1 eps= bits=8 kappa= msp= target=CLASS|random|all\n  gd.effort= shards=\n  {_COMMON_KEYS}",
         "attack gd=altered msp=10",
         "attack gd=altered tau=constant tau.value=0.5",
         "attack gd=facet gd.effort=4",
+        "attack norm=linf eps=8/255 bits=8",
         "attack -m top=linear,tropical msp=1,10",
     )
 )
@@ -89,10 +93,15 @@ def attack(overrides: Overrides = None, multirun: Multirun = False, cfg: Config 
 
 
 @app.command(
-    epilog=_epilog(_MODEL_KEYS, f"n= radii=[0.5,1] twin=false\n  {_COMMON_KEYS}", "audit", "audit top=linear n=200")
+    epilog=_epilog(
+        _MODEL_KEYS,
+        f"n= norm=l2|linf|l1 eps= radii=[0.5,1] twin=false\n  {_COMMON_KEYS}",
+        "audit",
+        "audit norm=linf eps=0.1 n=1000",
+    )
 )
 def audit(overrides: Overrides = None, multirun: Multirun = False, cfg: Config = None) -> None:
-    """Measure one classifier's robustness with every attack."""
+    """Measure a classifier's clean and robust accuracy."""
     _run("audit", overrides, multirun, cfg)
 
 
@@ -147,7 +156,8 @@ def bisector(
 def reproduce(
     overrides: Overrides = None,
     table: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="1, 2, 3, strong, seeds or detection. Default: all.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="1, 2, 3, strong, seeds, robust or detection. Default: all."),
     ] = None,
     multirun: Multirun = False,
     cfg: Config = None,

@@ -6,11 +6,12 @@ import importlib
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar, Self, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Self, get_args, get_origin, get_type_hints
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
 from tropbench.errors import InputError, first_line, require
 
@@ -22,6 +23,18 @@ _IN_WORDS = {
     "tuple_type": "a list such as [1,2]",
     "dataclass_type": "a group of settings",
 }
+
+
+def _fraction(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError, ZeroDivisionError):
+            above, below = value.split("/")
+            return float(above) / float(below)
+    return value
+
+
+Radius = Annotated[float, BeforeValidator(_fraction)]
+"""A number, or a fraction such as 8/255."""
 
 
 class Choice:
@@ -122,10 +135,10 @@ def _checked(kind: Any, value: Any, key: str) -> Any:
     if Path in members and value is not None:
         require(isinstance(value, str) and value, f"{key} must be a path, got {value!r}")
         return Path(value).expanduser().absolute()
-    listed = [value] if get_origin(kind) is tuple and not isinstance(value, list | tuple) else value
+    is_single = any(get_origin(member) is tuple for member in members) and not isinstance(value, list | tuple | None)
     try:
         # Strict about JSON is what a user expects: a list is a tuple and 1 is a number, but true is not.
-        return TypeAdapter(kind).validate_json(json.dumps(listed), strict=True)
+        return TypeAdapter(kind).validate_json(json.dumps([value] if is_single else value), strict=True)
     except ValidationError as error:
         expected = (
             _IN_WORDS.get(fault["type"]) or fault["msg"].removeprefix("Input should be ").replace("'", "")

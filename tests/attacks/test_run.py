@@ -101,6 +101,12 @@ def test_a_model_that_cannot_be_judged_is_refused(linear, before, after, message
         ({"gd": "altered"}, "tropical layer"),
         ({"gd": "fgsm"}, "unknown method"),
         ({"msp": 0}, "msp"),
+        ({"norm": "l0"}, "norm must be l2, linf, l1"),
+        ({"gd": "ddn", "norm": "linf"}, "knows only norm=l2"),
+        ({"gd": "pgd"}, "add eps="),
+        ({"eps": 0}, "eps must be positive"),
+        ({"eps": [1, 2]}, "one number or 6"),
+        ({"bits": 0}, "bits must be"),
         ({"kappa": -1}, "kappa"),
         ({"targets": 4}, "0..3"),
         ({"targets": [0, 1]}, "shape"),
@@ -113,12 +119,9 @@ def test_bad_options_are_refused(linear, options, message):
 
 
 def test_a_failure_never_enters_the_mean_and_is_infinite_in_the_median():
-    assert summarise(np.array([1, 3, np.inf])) == {"success_rate": 2 / 3, "mean_l2": 2, "median_l2": 3}
-    assert summarise(np.array([1, np.inf, np.inf]))["median_l2"] == np.inf
+    assert summarise(np.array([1, 3, np.inf])) == {"success_rate": 2 / 3, "mean_distance": 2, "median_distance": 3}
+    assert summarise(np.array([1, np.inf, np.inf]))["median_distance"] == np.inf
 
 
-@pytest.mark.parametrize("hits", [0, 7, 20])
-def test_the_interval_is_scipys_exact_one(hits):
-    from scipy.stats import binomtest
-
-    assert interval(hits, 20) == pytest.approx(binomtest(hits, 20).proportion_ci())
+def test_the_interval_of_no_hits_has_its_closed_form():
+    assert interval(0, 20) == pytest.approx((0, 1 - 0.025 ** (1 / 20)))

@@ -3,8 +3,9 @@ import csv
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
-from tropbench.data import Files
+from tropbench.data import Files, Mnist
 from tropbench.models import load_checkpoint
 
 QUICK = "gd.effort=0.1"
@@ -79,11 +80,43 @@ def test_a_kappa_beyond_the_cap_leaves_no_folder(cli, tiny, tmp_path):
 
 
 def test_audit_keeps_each_images_smallest_success(cli, tiny):
-    ran = cli("audit", *tiny, "n=3", "effort=0.1", "radii=[0.001,1,50]")
+    ran = cli("audit", *tiny[:2], "n=5", "train.epochs=1", "effort=0.1", "radii=[1/1000,1,50]")
     rows, metrics = samples(ran), ran.metrics
     names = [name for name in metrics["attacks"] if name != "best of all"]
-    assert len(names) == 7 and all(float(row["l2"]) == min(float(row[name]) for name in names) for row in rows)
-    images = 3 + metrics["misclassified"]
-    expected = [3 / images, sum(float(row["l2"]) > 1 for row in rows) / images, 0]
+    assert {"facet", "ddn", "plain", "altered", "square", "transfer from the linear twin"} <= set(names)
+    assert all(float(row["distance"]) == min(float(row[name]) for name in names) for row in rows)
+    assert [int(row["index"]) for row in rows] == list(range(5)) and metrics["misclassified"] > 0
+    expected = [metrics["clean_accuracy"], sum(float(row["l2"]) > 1 for row in rows) / 5, 0]
     assert [at["accuracy"] for at in metrics["robust_accuracy"]] == expected
     assert metrics["verdict"] in ran.stdout
+
+
+def test_every_row_of_a_sweep_of_audits_has_the_same_images(cli, tiny):
+    ran = cli("audit", "-m", *tiny, "top=linear,tropical", "norm=linf", "eps=8/255", "n=30")
+    for job in ran.metrics["jobs"]:
+        saved, (at,) = np.load(ran.folder / job["folder"] / "adversarial.npz"), job["metrics"]["robust_accuracy"]
+        assert np.array_equal(saved["originals"], Mnist().load().test.images(slice(30)))
+        assert np.abs(saved["images"] - saved["originals"]).max() <= at["radius"] == 8 / 255
+        assert 0 < at["accuracy"] == (~saved["success"]).mean() < job["metrics"]["clean_accuracy"] < 1
+
+
+def test_an_audit_of_images_that_are_all_wrong_says_so(cli, tiny, small_mnist):
+    checkpoint, arrays = cli("train", *tiny).metrics["checkpoint"], dict(np.load(small_mnist))
+    np.savez("shifted.npz", **arrays | {"y_test": (arrays["y_test"] + 1) % 10})
+    ran = cli("audit", f"checkpoint={checkpoint}", "data=files", "data.path=shifted.npz", "n=2", "twin=false")
+    assert ran.metrics["clean_accuracy"] == 0 and "only 0% of these images" in ran.stdout
+
+
+def test_a_method_for_l2_alone_is_a_dash_in_another_norm(cli, tiny):
+    ran = cli("attack", "-m", *tiny, "gd=ddn", "gd.steps=30", "gd.length=1/2", "norm=l2,l1", "n=2")
+    assert ran.status == 0 and ["metrics" in job for job in ran.metrics["jobs"]] == [True, False]
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+def test_the_saved_png_files_fool_the_model(cli, tiny, norm):
+    model = load_checkpoint(cli("train", *tiny).metrics["checkpoint"]).model
+    ran = cli("attack", *tiny, QUICK, "bits=8", f"norm={norm}", "n=8")
+    files = list(ran.folder.glob("adversarial/*/*.png"))
+    images = torch.tensor(np.stack([Image.open(file) for file in files]))[:, None] / 255
+    assert len(files) == 8 and (model(images).argmax(1) != torch.tensor([int(f.parent.name) for f in files])).all()
+    assert ran.metrics["success_rate_8bit"] == 1 and f"Median {'L2' if norm == 'l2' else 'L∞'}" in ran.stdout

@@ -47,3 +47,24 @@ def test_the_strong_table_extends_both(cli, small, monkeypatch):
     attacks = [("plain", "1"), ("altered", "1"), ("plain", "10"), ("altered", "10"), ("ddn", "1"), ("facet", "1")]
     assert [tuple(row[2:4]) for row in rows] == attacks
     assert [row[-1] for row in rows[3:]] == ["98%, 1.26", "–", "–"]
+
+
+def test_the_robust_table_pairs_the_tops_by_seed(cli, small):
+    ran = cli(
+        "reproduce",
+        "--table",
+        "robust",
+        "train.images=1000",
+        *small[2:],
+        "n=6",
+        "norm=linf",
+        "objective=pgd",
+        "objective.steps=1",
+        "objective.eps=0.01",
+        "twin=false",
+        "effort=0.05",
+    )
+    medians = [job["median_distance"] for job in ran.metrics["jobs"].values()]
+    linear, tropical = table(ran, "table")
+    assert (linear[1:4], linear[6]) == (["pgd", "linf", "linear"], ", ".join(f"{each:.3f}" for each in medians[::2]))
+    assert tropical[7].startswith(f"{(sum(medians[1::2]) - sum(medians[::2])) / 3:.3f} (")

@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from tropbench.attacks import attack
 from tropbench.data import Dataset, Files, Split
 from tropbench.errors import InputError
 from tropbench.models import (
@@ -15,6 +16,7 @@ from tropbench.models import (
     LinearTop,
     ModifiedLeNet5,
     ResNet18,
+    SmallCnn,
     Training,
     TropicalTop,
     WideCnn,
@@ -22,6 +24,7 @@ from tropbench.models import (
     load_checkpoint,
     trained,
 )
+from tropbench.training import PgdTraining, Standard, Trades
 from tropbench.training.loop import Epoch
 
 BRIEF = Blueprint(LeNet5(dropout=0.1), train=Training(epochs=3, images=300))
@@ -124,3 +127,39 @@ def test_a_checkpoint_never_imports_the_code_that_it_names(tmp_path, monkeypatch
     with pytest.raises(InputError, match="holds a custom model"):
         load_checkpoint("theirs.safetensors")
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_cosine_schedule_falls_to_nothing_and_sgd_learns(digits, tmp_path):
+    settings = Training(epochs=4, optimiser="sgd", schedule="cosine", shift=0)
+    history = trained(Blueprint(SmallCnn(), LinearTop(), train=settings), digits, tmp_path).history
+    assert [epoch.rate / 0.02 for epoch in history] == pytest.approx([1, 0.85355, 0.5, 0.14645], rel=1e-4)
+    assert history[-1].validation_accuracy > 0.8
+
+
+@pytest.mark.parametrize(
+    "objective", [PgdTraining(eps=0.15, steps=3), Trades(eps=0.15, steps=3)], ids=["pgd", "trades"]
+)
+def test_adversarial_training_leaves_more_images_standing(digits, tmp_path, objective):
+    test, settings = digits.test.subset(slice(60)), Training(epochs=4, rate=0.003, schedule="cosine", shift=0)
+    usual, robust = (
+        trained(Blueprint(SmallCnn(), train=settings, objective=own), digits, tmp_path)
+        for own in (Standard(), objective)
+    )
+    fallen = [
+        attack(each.model, test.images(), test.labels, norm="linf", eps=0.15).success.sum() for each in (usual, robust)
+    ]
+    assert fallen[1] < 0.7 * fallen[0] and load_checkpoint(robust.path).blueprint.objective == objective
+
+
+def test_the_radius_ramps_up_and_robust_accuracy_chooses_the_epoch(monkeypatch):
+    radii, model = [], nn.Linear(4, 2)
+    monkeypatch.setattr(
+        "tropbench.training.objectives.worst_case", lambda _, x, norm, eps, steps: radii.append(eps) or x
+    )
+    for done in (0.1, 0.25, 0.5, 1):
+        PgdTraining(eps=0.2, ramp=0.5).loss(lambda _: model, torch.rand(2, 4), torch.arange(2), done)
+    assert radii == pytest.approx([0.04, 0.1, 0.2, 0.2])
+    history = [Epoch(1, 0, 0.99, 0.1), Epoch(1, 0, 0.9, 0.6), Epoch(1, 0, 0.95, 0.5)]
+    assert Training().kept(history) is history[1]
+    # No plateau is counted while the radius still grows.
+    assert Training(epochs=20).next_rate([Epoch(1, 0, 0.9, 0)] * 9, PgdTraining(ramp=0.5)) == 0.001

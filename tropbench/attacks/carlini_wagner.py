@@ -87,7 +87,7 @@ class Plain(Method):
             descent.checked = objective.where(is_due, descent.checked)
             if ended.any():
                 descent.next_round(ended)
-                if not (unfinished := descent.round < self.rounds).all():
+                if not (unfinished := (descent.round < self.rounds) & ~problem.is_fooled).all():
                     problem = problem[unfinished]
                     descent.keep(unfinished)
             yield 1 - int((self.rounds - descent.round).sum()) / rounds_in_all

@@ -12,9 +12,10 @@ from tropbench.errors import InputError, require, require_range
 MAX_STARTS = 1000
 
 
-def require_settings(kappa: float, msp: int) -> None:
+def require_settings(kappa: float, msp: int, bits: int | None) -> None:
     require_range("kappa", kappa, 0)
     require_range("msp", msp, 1, MAX_STARTS)
+    require(bits is None or bits in range(1, 17), f"bits must be a whole number from 1 to 16, got {bits}")
 
 
 def checked_images(images: Any) -> Tensor:
@@ -46,6 +47,17 @@ def checked_classes(name: str, classes: Any, logits: Tensor) -> Tensor:
     return classes.long().expand(count)
 
 
+def checked_eps(eps: Any, images: Tensor) -> Tensor | None:
+    """One radius per image. A single number stands for all images."""
+    if eps is None:
+        return None
+    require(not isinstance(eps, str), f"eps must be a number, got {eps!r}")
+    radii = torch.as_tensor(eps).to(images)
+    require(radii.shape in ((), (len(images),)), f"eps must be one number or {len(images)}, got {tuple(radii.shape)}")
+    require(((radii > 0) & radii.isfinite()).all(), f"eps must be positive and finite, got {float(radii.min()):g}")
+    return radii.expand(len(images))
+
+
 def checked_mask(mask: Any, images: Tensor) -> Tensor:
     """True where a pixel may change."""
     mask = torch.as_tensor(True if mask is None else mask, device=images.device)
@@ -62,6 +74,6 @@ def require_attackable(victim: Victim, method: Method, images: Tensor) -> None:
         f"gd={method.name} needs a model that ends in a tropical layer",
     )
     require(
-        victim.has_gradients(images),
-        "the model's gradient is zero everywhere tried, so no gradient attack can judge it: look for rounding",
+        not method.needs_gradients or victim.has_gradients(images),
+        "the model's gradient is zero everywhere tried, so no gradient attack can judge it: use audit",
     )

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tropbench.errors import require_positive
+from tropbench.errors import Inapplicable, require_positive
 from tropbench.execution.search_model import SearchModel
 from tropbench.models.classifier import Outputs
-from tropbench.settings import Choice
+from tropbench.settings import Choice, Radius
 from tropbench.threat import Goal
+from tropbench.threat.norms import Box
 
 Objective = Callable[[Outputs, slice], Tensor]
 """From the outputs for some of a problem's rows, and which rows they are, to one value per row."""
+
+_STEPS_BETWEEN_CHECKS = 4
 
 
 class Ledger:
@@ -22,20 +26,22 @@ class Ledger:
 
     def __init__(self, originals: Tensor) -> None:
         self.points = originals.clone()
-        self.l2 = originals.new_full((len(originals),), torch.inf)
-        self.passes = torch.zeros_like(self.l2, dtype=torch.long)
+        self.distance = originals.new_full((len(originals),), torch.inf)
+        self.passes = torch.zeros_like(self.distance, dtype=torch.long)
         self.events = torch.zeros_like(self.passes)
 
-    def record(self, images: Tensor, points: Tensor, l2: Tensor) -> None:
-        """`l2` is infinite where a point failed. An image may come more than once."""
+    def record(self, images: Tensor, points: Tensor, distance: Tensor) -> None:
+        """`distance` is infinite where a point failed. An image may come more than once."""
         self.passes.index_add_(0, images, torch.ones_like(images))
-        better = l2 < self.l2[images]
-        if better.any():
-            self.l2.scatter_reduce_(0, images, l2, "amin")
-            rows = (better & (l2 == self.l2[images])).nonzero()[:, 0]
-            # Of equally near points one is chosen, since a parallel write of both could mix their pixels.
-            chosen = torch.full_like(self.passes, -1).scatter_reduce_(0, images[rows], rows, "amax")
-            self.points[chosen >= 0] = points[chosen[chosen >= 0]]
+        better = distance < self.distance[images]
+        self.distance.scatter_reduce_(0, images, distance, "amin")
+        rows = torch.arange(len(images), device=images.device).where(better & (distance == self.distance[images]), -1)
+        # Of equally near points one is chosen, since a parallel write of both could mix their pixels.
+        chosen = torch.full_like(self.passes, -1).scatter_reduce_(0, images, rows, "amax")[images]
+        kept = points.index_select(0, chosen.clamp(min=0)).where(
+            chosen[:, None] >= 0, self.points.index_select(0, images)
+        )
+        self.points.index_copy_(0, images, kept)
 
 
 @dataclass(frozen=True)
@@ -73,11 +79,45 @@ class Problem:
     def clip(self, points: Tensor) -> Tensor:
         return points.clamp(self.low, self.high)
 
-    def directions(self, count: int) -> Tensor:
-        """(rows, count, pixels): uniform on the unit sphere of each row's free pixels, from the row's own seed."""
+    @cached_property
+    def box(self) -> Box:
+        return Box(self.low - self.originals, self.high - self.originals)
+
+    @property
+    def nearest(self) -> Tensor:
+        """The distance of each row's nearest success so far."""
+        return self.ledger.distance[self.images]
+
+    @property
+    def radius(self) -> Tensor:
+        """`eps`, less what rounding may add to a change of that size."""
+        assert self.goal.eps is not None
+        return self.goal.eps * (1 - 2e-6) - 1e-7
+
+    @property
+    def is_fooled(self) -> Tensor:
+        """Where a success within `eps` is known. Without `eps`, nowhere."""
+        return self.nearest <= (-1 if self.goal.eps is None else self.goal.eps)
+
+    def unfooled(self, step: int, *state: Any) -> tuple[Any, ...]:
+        """This problem and its state without the fooled rows. That waits for the device, so most steps skip it."""
+        if self.goal.eps is None or step % _STEPS_BETWEEN_CHECKS or not (fooled := self.is_fooled).any():
+            return self, *state
+        return tuple(part[~fooled] for part in (self, *state))
+
+    def draw(self, sample: Callable[..., Tensor], *shape: int) -> Tensor:
+        """(rows, *shape) numbers of `torch.rand` or `torch.randn`, from each row's own seed."""
         generators = (torch.Generator().manual_seed(seed) for seed in self.seeds.tolist())
-        noise = torch.stack([torch.randn(count, self.low.shape[1], generator=generator) for generator in generators])
-        return torch.nn.functional.normalize(noise.to(self.low) * (self.high > self.low)[:, None], dim=2)
+        return torch.stack([sample(*shape, generator=generator) for generator in generators]).to(self.low)
+
+    def directions(self, count: int) -> Tensor:
+        """(rows, count, pixels): random, on the norm's unit sphere of each row's free pixels."""
+        return self.goal.norm.random(self.draw(torch.randn, count, self.low.shape[1]) * (self.high > self.low)[:, None])
+
+    def log_odds(self, outputs: Outputs, rows: slice) -> Tensor:
+        """Its gradient has the cross-entropy's direction, and does not vanish where the model is sure."""
+        own, others = self.goal[rows].own_and_others(outputs.logits)
+        return others.logsumexp(1) - own if self.goal.targeted else own - others.logsumexp(1)
 
     def evaluate(self, points: Tensor, objective: Objective | None = None, softness: float = 0.0) -> Evaluation:
         """One forward and backward pass at points within the pixel range. The objective defaults to the margin."""
@@ -94,6 +134,7 @@ class Problem:
         self._record(points, margin)
         return Evaluation(margin, value, gradient)
 
+    @torch.no_grad()
     def forward(self, points: Tensor) -> Outputs:
         """A pass without a gradient."""
         parts = [self.network(points[rows]) for rows in self._passes()]
@@ -106,27 +147,33 @@ class Problem:
         return [slice(part * len(self) // count, (part + 1) * len(self) // count) for part in range(count)]
 
     def _record(self, points: Tensor, margin: Tensor) -> None:
-        self.ledger.record(self.images, points, (points - self.originals).norm(dim=1).where(margin < 0, torch.inf))
+        self.ledger.record(
+            self.images, points, self.goal.norm.size(points - self.originals).where(margin < 0, torch.inf)
+        )
 
 
 @dataclass(frozen=True)
 class Method(Choice):
     """The options of `gd=`."""
 
+    norms: ClassVar[tuple[str, ...]] = ("l2",)
+    """Those that the method is made for."""
     needs_tropical_top: ClassVar[bool] = False
-    radius: float = 1.0
-    """Of the sphere on which the starts after the first lie."""
+    needs_eps: ClassVar[bool] = False
+    needs_gradients: ClassVar[bool] = True
+    radius: Radius | None = None
+    """Of the sphere on which the starts after the first lie. By default `eps`, or else one stride of the norm."""
 
     def __post_init__(self) -> None:
-        require_positive("radius", self.radius)
+        if self.radius is not None:
+            require_positive("radius", self.radius)
+
+    def require_fit(self, norm: str, has_eps: bool) -> None:
+        if norm not in self.norms:
+            raise Inapplicable(f"gd={self.name} knows only norm={' and '.join(self.norms)}, not {norm}")
+        if self.needs_eps and not has_eps:
+            raise Inapplicable(f"gd={self.name} searches within a radius: add eps=")
 
     def search(self, problem: Problem, starts: Tensor) -> Iterator[float]:
         """Evaluate points, and after each step yield the share of the work that is done."""
         raise NotImplementedError
-
-
-def unit(vectors: Tensor) -> Tensor:
-    """Each row at length 1, whatever its scale. A row of zeros stays."""
-    tiny = torch.finfo(vectors.dtype).tiny
-    scaled = vectors / vectors.abs().amax(1, keepdim=True).clamp(min=tiny)
-    return scaled / scaled.norm(dim=1, keepdim=True).clamp(min=tiny)

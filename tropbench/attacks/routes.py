@@ -93,7 +93,7 @@ def shortfall(problem: Problem, routes: Routes, outputs: Outputs, temperature: f
     classes = torch.cat([routes.winner[:, None], losers], 1)
     scores, softness = logits.gather(1, classes), temperature * routes.gap[:, None]
     if centres is not None:
-        is_pinned = (classes == routes.loser[:, None]) & (routes.pair[:, :1] != FREE) & pinned
+        is_pinned = (classes == routes.loser[:, None]) & (routes.pair[:, :1] != FREE) if pinned else None
         # Between nearly parallel facets a small margin takes a long way, and the smoothing must span that way.
         moved = (outputs.features.detach() - routes.features).abs().amax(1, keepdim=True)
         # In a wider layer more coordinates crowd near each extreme, and the same softness would blur over too many.
@@ -105,11 +105,13 @@ def shortfall(problem: Problem, routes: Routes, outputs: Outputs, temperature: f
     return _with_gradient_of((weights * rivals).sum(1), rivals.amax(1)) - scores[:, 0] + problem.goal.lead
 
 
-def _smoothed_distances(features: Tensor, centres: Tensor, softness: Tensor, pair: Tensor, pinned: Tensor) -> Tensor:
+def _smoothed_distances(
+    features: Tensor, centres: Tensor, softness: Tensor, pair: Tensor, pinned: Tensor | None
+) -> Tensor:
     """Tropical distances to (rows, classes, width) centres, with log-sum-exp's gradient for each max and min."""
     offsets = features.detach()[:, None] - centres
     sides = torch.stack([offsets, -offsets], 2)
-    if pinned.any():
+    if pinned is not None:
         is_other = torch.arange(sides.shape[3], device=pair.device) != pair[:, None, :, None]
         sides = sides.masked_fill(is_other & pinned[:, :, None, None], -torch.inf)
     extremes = sides.amax(3, keepdim=True)

@@ -1,7 +1,7 @@
 """The unit of an attack's work, and of what the store keeps: one batch from one start."""
 
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,13 +10,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tropbench.attacks.grid import onto_grid
 from tropbench.attacks.problem import Ledger, Method, Problem
 from tropbench.attacks.verify import verify
 from tropbench.attacks.victim import Victim
 from tropbench.data.dataset import digest_of
 from tropbench.data.formats import open_npz
 from tropbench.errors import InputError, reading
+from tropbench.execution.threads import in_order
 from tropbench.files import write_arrays
+from tropbench.progress import Progress
 from tropbench.store import changed, code_key, key, release
 from tropbench.threat import Goal
 
@@ -28,10 +31,12 @@ _ALLOWANCES = 3
 class Found:
     """Verified points."""
 
+    rows: Tensor
     images: Tensor
-    l2: Tensor
+    distance: Tensor
     passes: Tensor
     events: Tensor
+    reused: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,17 +46,22 @@ class Plan:
     victim: Victim
     method: Method
     kappa: float
+    bits: int | None
     seed: int
     store: Path | None
 
     @cached_property
     def key(self) -> str:
-        return key(release(), torch.__version__, code_key(self.method.modules()), self.method, self.kappa, self.seed)
+        return key(
+            release(), torch.__version__, code_key(self.method.modules()), self.method, self.kappa, self.bits, self.seed
+        )
 
 
 @dataclass(frozen=True)
 class Search:
     plan: Plan
+    rows: Tensor
+    """Where the images stand among all those of the attack."""
     images: Tensor
     free: Tensor
     goal: Goal
@@ -62,11 +72,18 @@ class Search:
         problem, plan = self._problem(), self.plan
         logits = problem.forward(problem.originals).logits
         aim = replace(self.goal, lead=plan.kappa + _ALLOWANCES * plan.victim.allowance(logits))
-        problem = replace(problem, goal=aim)[~self.goal.is_met(logits)]
-        if len(problem):
-            scatter = plan.method.radius * problem.directions(1)[:, 0] if self.start else 0
-            yield from plan.method.search(problem, problem.clip(problem.originals + scatter))
+        problem, is_met = replace(problem, goal=aim), self.goal.is_met(logits)
+        if not is_met.all():
+            yield from plan.method.search(problem[~is_met], self._starts(problem[~is_met]))
+        if plan.bits is not None:
+            onto_grid(problem, plan.bits, plan.method.needs_gradients)
         return problem.ledger
+
+    def _starts(self, problem: Problem) -> Tensor:
+        if not self.start:
+            return problem.originals.clone()
+        usual = problem.goal.norm.stride(problem.low.shape[1]) if problem.goal.eps is None else problem.radius[:, None]
+        return problem.clip(problem.originals + (self.plan.method.radius or usual) * problem.directions(1)[:, 0])
 
     def conclude(self, ledger: Ledger) -> Found:
         found = self._verified(ledger.points.view_as(self.images), ledger.passes, ledger.events)
@@ -89,12 +106,13 @@ class Search:
         return None
 
     def _verified(self, points: Tensor, passes: Tensor, events: Tensor) -> Found:
-        return Found(*verify(self.plan.victim, self.images, points, self.free, self.goal), passes, events)
+        images, distance = verify(self.plan.victim, self.images, points, self.free, self.goal, self.plan.bits)
+        return Found(self.rows, images, distance, passes, events)
 
     def _evidence(self, found: Found) -> dict[str, Tensor]:
         victim = self.plan.victim
         before, after = (victim.logits(images) for images in (self.images, found.images))
-        return {"before": before, "after": after, "success": found.l2.isfinite(), "slopes": victim.slopes}
+        return {"before": before, "after": after, "success": found.distance.isfinite(), "slopes": victim.slopes}
 
     def _problem(self) -> Problem:
         originals, free = self.images.flatten(1), self.free.flatten(1)
@@ -114,5 +132,22 @@ class Search:
     @cached_property
     def _path(self) -> Path:
         assert self.plan.store
-        own = key(self.plan.key, self.start, digest_of(self.images, self.free, self.goal.classes), self.goal.targeted)
+        goal = self.goal
+        data = digest_of(self.images, self.free, goal.classes, *([] if goal.eps is None else [goal.eps]))
+        own = key(self.plan.key, self.start, data, goal.targeted, goal.norm.name)
         return self.plan.store / self.plan.victim.key / f"{self.plan.method.name}-{own}.npz"
+
+
+def completed(searches: Sequence[Search], progress: Progress) -> Iterator[Found]:
+    """What the store has, and then the rest, side by side."""
+    missing = []
+    for search in searches:
+        if found := search.stored():
+            yield replace(found, reused=True)
+        else:
+            missing.append(search)
+    if missing:
+        label, units = f"gd={missing[0].plan.method.name}", 100 * len(missing)
+        works = [search.run for search in missing]
+        ledgers = in_order(works, missing[0].images.is_cpu, lambda done: progress(label, round(100 * done), units))
+        yield from (search.conclude(ledger) for search, ledger in zip(missing, ledgers, strict=True))

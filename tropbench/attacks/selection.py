@@ -46,10 +46,13 @@ class Selection:
         rows, targets = (torch.arange(classes) != self.labels[:, None]).nonzero(as_tuple=True)
         return self[rows], targets
 
+    @property
+    def clean_accuracy(self) -> float:
+        right = len(self.indices.unique())
+        return right / (right + self.misclassified)
+
     def caveat(self, classes: int) -> str:
         """A sentence if the model is hardly better than guessing, and otherwise nothing."""
-        right = len(self.indices.unique())
-        share = right / (right + self.misclassified)
-        if share > 1.3 / classes:
+        if (share := self.clean_accuracy) > 1.3 / classes:
             return ""
         return f"The model gets only {share:.0%} of these images right: it may not fit this data or its scaling."

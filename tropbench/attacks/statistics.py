@@ -13,11 +13,11 @@ def interval(hits: int, trials: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def summarise(l2: np.ndarray) -> dict[str, float]:
-    """The mean is over the successes. The median counts each failure as infinite."""
-    successes = l2[np.isfinite(l2)].astype(np.float64)
-    return {
-        "success_rate": len(successes) / len(l2),
-        "mean_l2": float(successes.mean()) if len(successes) else math.nan,
-        "median_l2": float(np.median(l2)),
-    }
+def summarise(distance: np.ndarray, l2: np.ndarray | None = None) -> dict[str, float]:
+    """A mean is over the successes. A median counts each failure as infinite."""
+    summary = {"success_rate": float(np.isfinite(distance).mean()) if len(distance) else math.nan}
+    for name, values in ({"distance": distance} | ({} if l2 is None else {"l2": l2})).items():
+        successes = values[np.isfinite(values)].astype(np.float64)
+        summary[f"mean_{name}"] = float(successes.mean()) if len(successes) else math.nan
+        summary[f"median_{name}"] = float(np.median(values)) if len(values) else math.nan
+    return summary

@@ -13,20 +13,25 @@ _STRETCHES = (1.0, 1.0001, 1.001, 1.01)
 """A point that misses by a rounding error would make the model look robust, so it is tried a little farther out."""
 
 
-def verify(victim: Victim, originals: Tensor, found: Tensor, free: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+def verify(
+    victim: Victim, originals: Tensor, found: Tensor, free: Tensor, goal: Goal, bits: int | None = None
+) -> tuple[Tensor, Tensor]:
     """The adversarial images and their distances. A failure is the original, at an infinite distance."""
     images = originals.clone()
-    l2 = originals.new_full((len(originals),), torch.inf)
+    distance = originals.new_full((len(originals),), torch.inf)
     found = found.where(free, originals)
     for stretch in _STRETCHES:
-        rows = l2.isinf().nonzero()[:, 0]
+        rows = distance.isinf().nonzero()[:, 0]
         if not len(rows):
             break
         tried = originals[rows].lerp(found[rows], stretch).clamp(0, 1)
-        fooled = goal[rows].is_met(victim.logits(tried))
-        images[rows[fooled]] = tried[fooled]
-        l2[rows[fooled]] = (tried - originals[rows])[fooled].flatten(1).norm(dim=1)
-    return images, l2
+        tried = tried if bits is None else rounded(tried, bits)
+        distance[rows] = (
+            goal[rows].distance(originals[rows], tried).where(goal[rows].is_met(victim.logits(tried)), torch.inf)
+        )
+        images[rows] = tried
+    images[distance.isinf()] = originals[distance.isinf()]
+    return images, distance
 
 
 def require_holding(victim: Victim, images: Tensor, goal: Goal, kappa: float) -> None:
@@ -40,6 +45,6 @@ def require_holding(victim: Victim, images: Tensor, goal: Goal, kappa: float) ->
         )
 
 
-def rounded(images: Tensor) -> Tensor:
-    """As an 8-bit file would store them."""
-    return (255 * images).round() / 255
+def rounded(images: Tensor, bits: int = 8) -> Tensor:
+    """As a file with so many bits for each value would store them."""
+    return ((2**bits - 1) * images).round() / (2**bits - 1)

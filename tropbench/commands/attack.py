@@ -14,13 +14,15 @@ from tropbench.attacks.checks import require_settings
 from tropbench.attacks.selection import Selection
 from tropbench.attacks.statistics import interval, summarise
 from tropbench.commands.base import Context, Outcome
-from tropbench.commands.samples import save_samples
+from tropbench.commands.samples import save_pictures, save_samples
 from tropbench.commands.setup import ModelExperiment, load_setup
-from tropbench.errors import Inapplicable, require, require_range
+from tropbench.errors import Inapplicable, require, require_positive, require_range
 from tropbench.execution.devices import batch_size
 from tropbench.models import AsymmetricTop, LinearTop, MaxoutTop
 from tropbench.report.results import Headline
 from tropbench.report.tables import Table, number, percent
+from tropbench.settings import Radius
+from tropbench.threat import NormName, norm_named
 
 MAX_PIXELS = 2**30
 """In all the attacked images together: 4 GiB, and as much again for the results."""
@@ -31,6 +33,11 @@ class Settings(ModelExperiment):
     gd: Method = field(default_factory=Facet)
     tau: Tau = field(default_factory=PaperTau)
     n: int = 100
+    norm: NormName = "l2"
+    eps: Radius | None = None
+    """Any success within this distance will do, and none beyond it counts."""
+    bits: int | None = None
+    """Results lie on the grid of so many bits."""
     kappa: float = 0.0
     msp: int = 1
     target: int | Literal["random", "all"] | None = None
@@ -41,12 +48,15 @@ class Settings(ModelExperiment):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range("n", self.n, 1)
-        require_settings(self.kappa, self.msp)
+        require_settings(self.kappa, self.msp, self.bits)
+        if self.eps is not None:
+            require_positive("eps", self.eps)
         require_range("shards", self.shards, 1, 1000)
         require_range("shard", self.shard or 0, 0, self.shards - 1)
 
     def resolved(self, given: Collection[str]) -> Self:
         settings = super().resolved(given)
+        self.gd.require_fit(self.norm, self.eps is not None)
         if self.gd.needs_tropical_top and isinstance(settings.top, LinearTop | AsymmetricTop | MaxoutTop):
             raise Inapplicable(f"gd={self.gd.name} needs a tropical top, not top={settings.top.name}")
         if isinstance(self.gd, Altered):
@@ -79,33 +89,36 @@ def run(settings: Settings, context: Context) -> Outcome:
     chosen, targets = chosen[rows], None if targets is None else targets[rows]
 
     began = time.perf_counter()
-    options = {"gd": settings.gd, "targets": targets, "kappa": settings.kappa, "msp": settings.msp}
-    result = setup.attack(chosen.images, chosen.labels, batch=batch, **options)
+    options = {key: getattr(settings, key) for key in ("gd", "norm", "eps", "bits", "kappa", "msp")}
+    result = setup.attack(chosen.images, chosen.labels, targets=targets, batch=batch, **options)
     metrics = _metrics(result, chosen) | {"seconds": time.perf_counter() - began}
     if isinstance(settings.gd, Altered):
         metrics["tau_shrinks"] = int(result.events.sum())
 
     columns = {"success_8bit": result.success_8bit, "passes": result.passes}
     columns |= {} if targets is None else {"target": targets}
-    figures = (
-        {}
-        if settings.shard is not None
-        else save_samples(context.folder, setup, chosen, result.images, result.l2, columns)
-    )
+    label, figures = norm_named(settings.norm).label, {}
+    if settings.shard is None:
+        figures = save_samples(context.folder, setup, chosen, result.images, result.distance, label, columns)
+        if settings.bits and 8 % settings.bits == 0:
+            save_pictures(context.folder / "adversarial", chosen, targets, result)
     headlines = [
         Headline("Success rate", metrics["success_rate"], "share"),
-        Headline("Mean L2", metrics["mean_l2"]),
-        Headline("Median L2", metrics["median_l2"], may_be_infinite=True),
+        Headline(f"Mean {label}", metrics["mean_distance"]),
+        Headline(f"Median {label}", metrics["median_distance"], may_be_infinite=True),
         Headline("Passes per image", metrics["passes"] / metrics["attacked"], "count"),
     ]
     return Outcome(metrics, [_table(settings, metrics)], figures, chosen.caveat(classes), headlines, setup.evidence)
 
 
+def require_few_pixels(pixels: int) -> None:
+    require(pixels <= MAX_PIXELS, f"these attacks hold {pixels:,} pixels, over the limit of {MAX_PIXELS:,}: lower n")
+
+
 def _aimed(chosen: Selection, settings: Settings, classes: int) -> tuple[Selection, Tensor | None]:
     """One row per attack, and its target."""
     repeats = classes - 1 if settings.target == "all" else 1
-    pixels = repeats * chosen.images.numel()
-    require(pixels <= MAX_PIXELS, f"these attacks hold {pixels:,} pixels, over the limit of {MAX_PIXELS:,}: lower n")
+    require_few_pixels(repeats * chosen.images.numel())
     if settings.target is None:
         return chosen, None
     if isinstance(settings.target, int):
@@ -132,8 +145,9 @@ def _metrics(result: AttackResult, chosen: Selection) -> dict[str, Any]:
         "attacked": attacked,
         "images": len(chosen.indices.unique()),
         "misclassified": chosen.misclassified,
+        "clean_accuracy": chosen.clean_accuracy,
         "succeeded": succeeded,
-        **summarise(result.l2.numpy()),
+        **summarise(result.distance.numpy(), result.l2.numpy()),
         "success_interval": interval(succeeded, attacked),
         "success_rate_8bit": int(result.success_8bit.sum()) / attacked,
         "passes": int(result.passes.sum()),
@@ -142,25 +156,26 @@ def _metrics(result: AttackResult, chosen: Selection) -> dict[str, Any]:
 
 
 def _table(settings: Settings, metrics: dict[str, Any]) -> Table:
+    label = norm_named(settings.norm).label
     low, high = map(percent, metrics["success_interval"])
     cells = {
         "Success rate": f"{percent(metrics['success_rate'])} ({metrics['succeeded']}/{metrics['attacked']})",
         "95% interval": f"{low} to {high}",
-        "Mean L2": number(metrics["mean_l2"]),
-        "Median L2": number(metrics["median_l2"]),
+        f"Mean {label}": number(metrics["mean_distance"], significant=True),
+        f"Median {label}": number(metrics["median_distance"], significant=True),
         "Success at 8 bits": percent(metrics["success_rate_8bit"]),
         "Passes per image": number(metrics["passes"] / metrics["attacked"], 0),
         "Seconds": number(metrics["seconds"], 1),
     }
-    aim = "" if settings.target is None else f" target={settings.target}"
-    title = (
-        f"gd={settings.gd.name} msp={settings.msp} κ={settings.kappa:g}{aim} "
-        f"on model={settings.model.name} top={settings.top.name} data={settings.data.name}"
-    )
+    given = {"target": settings.target, "eps": settings.eps and f"{settings.eps:.4g}", "bits": settings.bits}
+    aim = "".join(f" {key}={value}" for key, value in given.items() if value is not None)
+    title = f"gd={settings.gd.name} msp={settings.msp} κ={settings.kappa:g}{aim} on {settings.names}"
     note = (
         "The mean is over the successes; the median counts a failure as ∞. "
         f"Test images passed over as already misclassified: {metrics['misclassified']}."
     )
+    if settings.eps is not None:
+        note += " A search stops at its first success within eps, so these distances are not the least."
     if metrics["reused"]:
         note += f" {percent(metrics['reused'], 0)} of the work came from the store and is not in the time."
     return Table("attack", title, list(cells), [list(cells.values())], note)

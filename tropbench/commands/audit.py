@@ -1,19 +1,18 @@
 """`tropbench audit`"""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from tropbench.attacks import Altered, Ddn, Facet, Method, Plain
+from tropbench.attacks import AuditResult, Facet, Victim, audit
 from tropbench.attacks import hidden_gradients as hidden
-from tropbench.attacks.facet import LEAST_EFFORT, MOST_EFFORT
-from tropbench.attacks.rays import along_rays, nearer, random_noise
+from tropbench.attacks.ensemble import require_effort
 from tropbench.attacks.selection import Selection
 from tropbench.attacks.statistics import interval, summarise
+from tropbench.commands.attack import require_few_pixels
 from tropbench.commands.base import Context, Outcome
 from tropbench.commands.samples import save_samples
 from tropbench.commands.setup import ModelExperiment, Setup, load_setup
@@ -22,6 +21,8 @@ from tropbench.models import LinearTop, NoTop
 from tropbench.report.figures import draw_robustness
 from tropbench.report.results import Headline
 from tropbench.report.tables import Table, number, percent
+from tropbench.settings import Radius
+from tropbench.threat import L2, NormName, norm_named
 
 _BEST = "best of all"
 
@@ -29,118 +30,151 @@ _BEST = "best of all"
 @dataclass(frozen=True)
 class Settings(ModelExperiment):
     n: int = 100
-    radii: tuple[float, ...] = (0.25, 0.5, 1.0, 1.5, 2.0)
+    """The first n test images, whether the model gets them right or wrong."""
+    norm: NormName = "l2"
+    eps: Radius | None = None
+    """Ask only for the robust accuracy at this radius, which is far quicker than the whole curve."""
+    radii: tuple[Radius, ...] | None = None
+    """Where the table reads the curve. By default, at those that are usual in the norm."""
     effort: float = Facet.effort
-    twin: bool = True
-    """Try a transfer from the same model with a linear top, which is trained if need be."""
+    twin: bool | None = None
+    """Try a transfer from the same model with a linear top, which is trained if need be. By default, without `eps`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range("n", self.n, 1)
-        require(self.radii, "radii must hold at least one radius")
-        for radius in self.radii:
-            require_positive("radii", radius)
-        require_range("effort", self.effort, LEAST_EFFORT, MOST_EFFORT / 2)
+        require(self.radii != (), "radii must hold at least one radius")
+        require(self.eps is None or self.radii is None, "eps asks for one radius, and radii for the curve: drop one")
+        for radius in self.reported_radii:
+            require_positive("radii" if self.eps is None else "eps", radius)
+        require_effort(self.effort)
+
+    @property
+    def reported_radii(self) -> tuple[float, ...]:
+        return self.radii or norm_named(self.norm).radii if self.eps is None else (self.eps,)
 
 
 def run(settings: Settings, context: Context) -> Outcome:
-    setup = load_setup(settings, context)
-    chosen = setup.first_correct(settings.n)
-    flat = ~setup.victim.network.slopes(chosen.images.to(setup.victim.device)).any(1).cpu().numpy()
-    methods = _methods(settings, setup.victim.network) if setup.victim.has_gradients(chosen.images) else {}
+    setup, label = load_setup(settings, context), norm_named(settings.norm).label
+    test = setup.dataset.test.subset(slice(settings.n))
+    require_few_pixels(test.pixels.numel())
+    images, twin = test.images(), _twin(settings, setup, context)
+    options: dict[str, Any] = setup.search_options() | {"effort": settings.effort, "twin": twin}
+    result = audit(setup.victim, images, test.labels, settings.norm, settings.eps, **options)
+    right = ~result.misclassified
 
-    best = chosen.images, torch.full((len(chosen.labels),), torch.inf)
-    columns = {}
-    for name, found in _attacks(setup, chosen, methods, settings, context):
-        best, columns[name] = nearer(best, found), found[1]
-    distances = {name: l2.numpy() for name, l2 in columns.items()}
-    findings = hidden.findings(distances, flat)
-    distances = {_BEST: best[1].numpy()} | distances
-
-    images = len(chosen.labels) + chosen.misclassified
-    metrics: dict[str, Any] = {"attacked": len(chosen.labels), "misclassified": chosen.misclassified}
-    metrics |= summarise(distances[_BEST])
-    metrics["robust_accuracy"] = [_robust_accuracy(distances[_BEST], radius, images) for radius in settings.radii]
-    metrics["attacks"] = {name: summarise(l2) | _nearness(l2, distances[_BEST]) for name, l2 in distances.items()}
-    metrics |= {"hidden_gradients": list(map(asdict, findings)), "verdict": hidden.verdict(findings)}
-
-    reach = max(*settings.radii, 1.3 * best[1].nan_to_num(posinf=0).quantile(0.98).item())
-    draw_robustness(context.folder / "robustness.png", distances, images, reach)
-    figures = {"robustness.png": "The share of images that stay correctly classified, against the radius."}
-    figures |= save_samples(context.folder, setup, chosen, *best, columns)
-    headlines = [Headline("Median L2", metrics["median_l2"], may_be_infinite=True)]
-    headlines += [Headline(f"Robust at {at['radius']:g}", at["accuracy"], "share") for at in metrics["robust_accuracy"]]
-    sentences = (
-        f"Median L2: {number(metrics['median_l2'])}.",
-        metrics["verdict"],
-        chosen.caveat(setup.dataset.classes),
-    )
-    return Outcome(metrics, _tables(metrics, images), figures, " ".join(sentences).strip(), headlines, setup.evidence)
-
-
-def _methods(settings: Settings, network: Any) -> dict[str, Method]:
-    facets = {hidden.STRONGEST: Facet(effort=settings.effort), hidden.DOUBLED: Facet(effort=2 * settings.effort)}
-    others = [Ddn(), Plain(), *([] if network.centres is None else [Altered()])]
-    return {**facets, **{method.name: method for method in others}}
+    distances = {name: own[right].numpy() for name, own in ({_BEST: result.distance} | result.attacks).items()}
+    l2 = L2.size((result.images - images).flatten(1)).where(result.success, torch.inf)[right].numpy()
+    metrics = _metrics(settings, result, distances, l2)
+    everything = Selection(torch.arange(len(test)), images, test.labels, 0)
+    figures = save_samples(context.folder, setup, everything, result.images, result.distance, label, result.attacks)
+    headlines = [Headline("Clean accuracy", metrics["clean_accuracy"], "share")]
+    sentences = [
+        result.verdict,
+        replace(everything[right], misclassified=int((~right).sum())).caveat(setup.dataset.classes),
+    ]
+    if settings.eps is None:
+        reach = max(*settings.reported_radii, 1.3 * result.distance.nan_to_num(posinf=0).quantile(0.98).item())
+        draw_robustness(context.folder / "robustness.png", distances, len(test), reach, label)
+        figures = {
+            "robustness.png": "The share of images that stay correctly classified, against the radius."
+        } | figures
+        headlines.append(Headline(f"Median {label}", metrics["median_distance"], may_be_infinite=True))
+        sentences.insert(0, f"Median {label}: {number(metrics['median_distance'], significant=True)}.")
+    for at in metrics["robust_accuracy"]:
+        where = f"at {at['radius']:.4g}" if settings.eps is None else "accuracy"
+        headlines.append(Headline(f"Robust {where}", at["accuracy"], "share"))
+    tables = [_robust_table(settings, metrics, label), _attacks_table(metrics, label), _tests_table(metrics)]
+    return Outcome(metrics, tables, figures, " ".join(sentences).strip(), headlines, setup.evidence)
 
 
-def _attacks(
-    setup: Setup, chosen: Selection, methods: dict[str, Method], settings: Settings, context: Context
-) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
-    """Each attack's name, images and distances."""
-    for name, method in methods.items():
-        result = setup.attack(chosen.images, chosen.labels, gd=method)
-        yield name, (result.images, result.l2)
-    if methods and settings.twin and not isinstance(settings.top, LinearTop | NoTop):
-        seed = setup.checkpoint.blueprint.seed if setup.checkpoint else settings.seed
-        twin = load_setup(replace(settings, top=LinearTop(settings.top.features), checkpoint=None, seed=seed), context)
-        directions = twin.attack(chosen.images, chosen.labels, gd=methods[hidden.STRONGEST]).images - chosen.images
-        yield hidden.TRANSFER, along_rays(setup.victim, chosen.images, chosen.labels, directions)
-    yield hidden.NOISE, random_noise(setup.victim, chosen.images, chosen.labels, settings.seed)
+def _twin(settings: Settings, setup: Setup, context: Context) -> Victim | None:
+    is_wanted = settings.eps is None if settings.twin is None else settings.twin
+    if not is_wanted or isinstance(settings.top, LinearTop | NoTop):
+        return None
+    seed = setup.checkpoint.blueprint.seed if setup.checkpoint else settings.seed
+    return load_setup(
+        replace(settings, top=LinearTop(settings.top.features), checkpoint=None, seed=seed), context
+    ).victim
 
 
-def _robust_accuracy(l2: np.ndarray, radius: float, images: int) -> dict[str, Any]:
-    robust = int((l2 > radius).sum())
-    return {"radius": radius, "accuracy": robust / images, "interval": interval(robust, images)}
-
-
-def _nearness(l2: np.ndarray, best: np.ndarray) -> dict[str, float]:
-    found = np.isfinite(l2)
+def _metrics(
+    settings: Settings, result: AuditResult, distances: Mapping[str, np.ndarray], l2: np.ndarray
+) -> dict[str, Any]:
+    """`distances` and `l2` are those of the images that the model gets right."""
+    images, best = len(result.distance), distances[_BEST]
+    standing = {radius: int((best > np.float32(radius)).sum()) for radius in settings.reported_radii}
     return {
-        "excess": float((l2[found] / best[found]).mean() - 1) if found.any() else np.nan,
-        "near_best": float((found & (hidden.CLEARLY_NEARER * l2 <= best)).mean()),
+        "images": images,
+        "attacked": len(best),
+        "misclassified": images - len(best),
+        "clean_accuracy": len(best) / images,
+        **summarise(best, l2),
+        "robust_accuracy": [
+            {"radius": radius, "accuracy": count / images, "interval": interval(count, images)}
+            for radius, count in standing.items()
+        ],
+        "attacks": {
+            name: summarise(own, own if settings.norm == L2.name else None) | _nearness(own, best)
+            for name, own in distances.items()
+        },
+        "eps": settings.eps,
+        "hidden_gradients": list(map(asdict, result.findings)),
+        "verdict": result.verdict,
     }
 
 
-def _tables(metrics: dict[str, Any], images: int) -> list[Table]:
-    robust = Table(
+def _nearness(own: np.ndarray, best: np.ndarray) -> dict[str, float]:
+    found = np.isfinite(own)
+    return {
+        "succeeded": int(found.sum()),
+        "excess": float((own[found] / best[found]).mean() - 1) if found.any() else np.nan,
+        "near_best": float((found & (0.99 * own <= best)).sum() / max(1, len(own))),
+    }
+
+
+def _robust_table(settings: Settings, metrics: dict[str, Any], label: str) -> Table:
+    shared = [str(metrics["images"]), percent(metrics["clean_accuracy"])]
+    return Table(
         "robust_accuracy",
-        "Robust accuracy under each image's smallest success",
-        ["L2 radius", "Robust accuracy", "95% interval"],
+        f"Robust accuracy of {settings.names}",
+        [f"{label} radius", "n", "Clean accuracy", "Robust accuracy", "95% interval"],
         [
-            [f"{at['radius']:g}", percent(at["accuracy"]), " to ".join(map(percent, at["interval"]))]
+            [f"{at['radius']:.4g}", *shared, percent(at["accuracy"]), " to ".join(map(percent, at["interval"]))]
             for at in metrics["robust_accuracy"]
         ],
-        f"Of {images} test images; the {metrics['misclassified']} already misclassified count as not robust. "
+        "An image is robust if the model gets it right and no attack fools it within the radius. "
         "An attack bounds robustness from above only.",
     )
-    attacks = Table(
+
+
+def _attacks_table(metrics: dict[str, Any], label: str) -> Table:
+    title, attacks = f"The attacks, on the {metrics['attacked']} images that the model gets right", metrics["attacks"]
+    if metrics["eps"] is not None:
+        rows = [[name, str(own["succeeded"])] for name, own in attacks.items() if name != _BEST]
+        return Table(
+            "attacks", title, ["Attack", "Fooled"], rows, "Each sees only the images that those above it left."
+        )
+    return Table(
         "attacks",
-        f"The attacks, on {metrics['attacked']} images",
-        ["Attack", "Success", "Mean L2", "Median L2", "Within 1% of the best", "Mean excess over the best"],
+        title,
+        ["Attack", "Success", f"Mean {label}", f"Median {label}", "Within 1% of the best", "Mean excess over the best"],
         [
             [
                 name,
                 percent(own["success_rate"]),
-                number(own["mean_l2"]),
-                number(own["median_l2"]),
+                *(number(own[key], significant=True) for key in ("mean_distance", "median_distance")),
                 *map(percent, (own["near_best"], own["excess"])),
             ]
-            for name, own in metrics["attacks"].items()
+            for name, own in attacks.items()
         ],
-        "Means are over an attack's own successes; the median counts a failure as ∞.",
+        "Means are over an attack's own successes; the median counts a failure as ∞. "
+        "pgd and square look only for successes at least a tenth nearer than the best before them.",
     )
-    tests = Table(
+
+
+def _tests_table(metrics: dict[str, Any]) -> Table:
+    return Table(
         "hidden_gradients",
         "Tests for hidden gradients",
         ["Test", "Measured", "A sign"],
@@ -148,6 +182,6 @@ def _tables(metrics: dict[str, Any], images: int) -> list[Table]:
             [test["test"], percent(test["share"]), "yes" if test["is_sign"] else "no"]
             for test in metrics["hidden_gradients"]
         ],
-        f"A share above {percent(hidden.TOLERATED, 0)} is a sign.",
+        f"An attack beats facet by the share of facet's distance that it saves, averaged over the images. "
+        f"More than {percent(hidden.TOLERATED, 0)} is a sign.",
     )
-    return [robust, attacks, tests]

@@ -48,6 +48,7 @@ class Settings(ModelExperiment):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_rho(self.rho)
+        require(not self.gd.needs_eps, f"gd={self.gd.name} searches within a radius, and detect has none")
         require_calibration(self.clean.threshold, self.false_positive_rate)
         require_range("n", self.n, 1)
         require(0 < len(self.kappa) == len(set(self.kappa)), f"kappa must be distinct values, got {list(self.kappa)}")
@@ -120,7 +121,7 @@ def _evaluate(settings: Settings, setup: Setup, context: Context) -> Outcome:
         metrics["evasion"] = curves | {"queries": queries}
         figures["evasion.png"] = "The share of the images that an attacker who knows the detector gets past it."
 
-    title = f"gd={settings.gd.name} on model={settings.model.name} top={settings.top.name} data={settings.data.name}"
+    title = f"gd={settings.gd.name} on {settings.names}"
     own = metrics["rules"][fitted[0].detector.name]
     headlines = [
         Headline("Accuracy", own["accuracy"], "share"),

@@ -15,6 +15,7 @@ _RECIPES = {
     "3": ["table3"],
     "strong": ["table2", "table3", "strong"],
     "seeds": ["seeds"],
+    "robust": ["robust"],
     "detection": ["homology_paper"],
 }
 _LAYOUTS = {
@@ -22,6 +23,7 @@ _LAYOUTS = {
     "3": paper_tables.table3,
     "strong": paper_tables.strong_table,
     "seeds": paper_tables.seeds_table,
+    "robust": paper_tables.robust_table,
 }
 
 

@@ -21,10 +21,10 @@ from tropbench.models.inference import require_classifier
 from tropbench.progress import Progress
 from tropbench.settings import Choice, as_dict
 from tropbench.store import Evidence, code_digests, file_digest
-from tropbench.training import Blueprint, Checkpoint, load_checkpoint, stored_checkpoint, trained
+from tropbench.training import Blueprint, Checkpoint, Standard, load_checkpoint, stored_checkpoint, trained
 from tropbench.training.checkpoints import answers, read_header, require_named_code
 
-_TRAINING_GROUPS = ("train",)
+_TRAINING_GROUPS = ("train", "objective")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class ModelExperiment(Experiment, Blueprint):
     @property
     def blueprint(self) -> Blueprint:
         return Blueprint(**{field.name: getattr(self, field.name) for field in fields(Blueprint)})
+
+    @property
+    def names(self) -> str:
+        objective = "" if isinstance(self.objective, Standard) else f" objective={self.objective.name}"
+        return f"model={self.model.name} top={self.top.name} data={self.data.name}{objective}"
 
     @property
     def needs_training(self) -> bool:
@@ -62,7 +67,7 @@ class ModelExperiment(Experiment, Blueprint):
         require_named_code(self.checkpoint, stored.model, isinstance(self.model, Custom))
         model = self.model if isinstance(self.model, Custom) else stored.model
         data = self.data if any(key.partition(".")[0] == "data" for key in given) else stored.data
-        return replace(settings, model=model, top=stored.top, train=stored.train, data=data)
+        return replace(settings, model=model, top=stored.top, train=stored.train, objective=stored.objective, data=data)
 
     def input_files(self) -> dict[str, Path | None]:
         return {"checkpoint": self.checkpoint, "model.weights": getattr(self.model, "weights", None)}

@@ -16,13 +16,12 @@ from torch import Tensor, nn
 
 from tropbench import attacks
 from tropbench.attacks import AttackResult, Ddn, Victim
-from tropbench.attacks.problem import unit
 from tropbench.detectors.base import lead
 from tropbench.detectors.fitted import Fitted
 from tropbench.errors import require_range
 from tropbench.execution.precision import strict_float32
 from tropbench.progress import Progress, silent
-from tropbench.threat import Goal
+from tropbench.threat import L2, Goal
 
 _MARGIN_SHARES = (0.05, 0.2, 0.45)
 """Of a clean image's usual margin. Below a half, a tropical layer can always reach them."""
@@ -121,8 +120,8 @@ class _Search:
         points = self.points.lerp(guides, self._patches()).lerp(self.originals, self._patches())
         radius = _SHRINK * self.l2.nan_to_num(posinf=0)[:, None]
         stride = _GRADIENT_STEP * radius * torch.rand(radius.shape, generator=self.generator) ** 2
-        points = (points.flatten(1) - stride * unit(self.slopes.flatten(1))).clamp(0, 1)
-        change = radius * unit(points - self.originals.flatten(1))
+        points = (points.flatten(1) - stride * L2.unit(self.slopes.flatten(1))).clamp(0, 1)
+        change = radius * L2.unit(points - self.originals.flatten(1))
         return (self.originals + change.view_as(self.originals)).clamp(0, 1)
 
     def _patches(self) -> Tensor:

@@ -1,5 +1,6 @@
 """A classifier as a search runs it: with faster kernels, in passes that fit the processor, and with soft ReLUs."""
 
+import math
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -26,9 +27,12 @@ class SearchModel:
     def __init__(self, classifier: Classifier) -> None:
         self.classifier, self.centres, self.scale = classifier, classifier.centres, classifier.scale
         self.shape = classifier.probe.shape[1:]
+        *channels, height, width = 1, 1, *self.shape
+        self.planes = math.prod(channels), height, width
+        """The shape as channels, height and width, whatever its number of axes."""
         self._threads = threading.local()
-        with torch.enable_grad(), _Survey() as survey:
-            classifier(classifier.probe.clone().requires_grad_())
+        with torch.no_grad(), _Survey(len(classifier.probe)) as survey:
+            self.classes = classifier(classifier.probe).logits.shape[1]
         self._has_relus = survey.has_relus
         self.rows = rows_per_pass(survey.nbytes() // len(classifier.probe), classifier.probe.device)
         self._rewritten = with_kernels(classifier.module, classifier.probe)
@@ -62,16 +66,16 @@ class SearchModel:
 class _Survey(TorchFunctionMode):
     """Watches one pass. It sees functions, so how the model's layers are written plays no part."""
 
-    def __init__(self) -> None:
+    def __init__(self, images: int) -> None:
         super().__init__()
-        self.has_relus = False
+        self.images, self.has_relus = images, False
         self.activations: list[Tensor] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **kwargs or {})
         if func in (*_RELUS, *_IN_PLACE_RELUS):
             self.has_relus = True
-        elif isinstance(output, Tensor) and output.requires_grad and output.layout == torch.strided:
+        elif isinstance(output, Tensor) and output.layout == torch.strided and output.shape[:1] == (self.images,):
             self.activations.append(output)
         return output
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from tropbench.models.bases import LeNet5, Model, ModifiedLeNet5, ResNet18, Standardise, WideCnn
+from tropbench.models.bases import LeNet5, Model, ModifiedLeNet5, ResNet18, SmallCnn, Standardise, WideCnn
 from tropbench.models.classifier import Classifier
 from tropbench.models.custom import Custom
 from tropbench.models.inference import accuracy, logits_of
@@ -33,6 +33,7 @@ __all__ = [
     "ModifiedLeNet5",
     "NoTop",
     "ResNet18",
+    "SmallCnn",
     "Standardise",
     "Top",
     "TropicalLayer",

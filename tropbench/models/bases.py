@@ -103,6 +103,17 @@ class ModifiedLeNet5(_Chain):
 
 
 @dataclass(frozen=True)
+class SmallCnn(_Chain):
+    """Small enough for adversarial training on a laptop."""
+
+    name = "small_cnn"
+
+    def base(self, shape: Shape) -> list[nn.Module]:
+        layers = [nn.Conv2d(shape[0], 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU(), nn.Flatten()]
+        return [*layers, _dense_after(layers, shape, 128), nn.ReLU()]
+
+
+@dataclass(frozen=True)
 class WideCnn(_Chain):
     """The homology paper's network. Its wide dense layer is the one that `top.features` sizes."""
 

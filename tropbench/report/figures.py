@@ -9,33 +9,41 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from tropbench.report.canvas import drawing
 
 
-def draw_learning_curve(path: Path, history: Sequence[Mapping[str, float]]) -> None:
+def draw_learning_curve(path: Path, history: Sequence[Mapping[str, float]], has_cuts: bool) -> None:
     epochs = range(1, len(history) + 1)
     with drawing(path, 8, 3) as figure:
         loss, accuracy = figure.subplots(1, 2)
         loss.plot(epochs, [epoch["loss"] for epoch in history], marker=".")
         loss.set(ylabel="training loss", yscale="log")
-        accuracy.plot(epochs, [epoch["validation_accuracy"] for epoch in history], marker=".")
+        accuracy.plot(epochs, [epoch["validation_accuracy"] for epoch in history], marker=".", label="clean")
+        if history[0]["robust_accuracy"] is not None:
+            accuracy.plot(epochs, [epoch["robust_accuracy"] for epoch in history], marker=".", label="under PGD")
+            accuracy.legend()
         accuracy.set(ylabel="validation accuracy")
         accuracy.yaxis.set_major_formatter(PercentFormatter(1))
         for axes in (loss, accuracy):
             axes.set_xlabel("epoch")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-            for epoch in epochs[1:]:
+            for epoch in epochs[1:] if has_cuts else []:
                 if history[epoch - 1]["rate"] != history[epoch - 2]["rate"]:
                     axes.axvline(epoch - 0.5, color="grey", linestyle=":")
 
 
 def draw_examples(
-    path: Path, originals: np.ndarray, images: np.ndarray, before: Sequence[str], after: Sequence[str]
+    path: Path,
+    originals: np.ndarray,
+    images: np.ndarray,
+    before: Sequence[str],
+    after: Sequence[str],
+    sizes: Sequence[str],
 ) -> None:
     """Originals above their adversarial images and the change. Images are (count, channels, height, width)."""
     changes = images - originals
-    sizes = np.abs(changes).max((1, 2, 3), keepdims=True).clip(min=1e-12)
+    largest = np.abs(changes).max((1, 2, 3), keepdims=True).clip(min=1e-12)
     rows = {
         "original": (originals, before),
         "adversarial": (images, after),
-        "change": (0.5 + changes / (2 * sizes), [f"L2 {np.linalg.norm(change):.2f}" for change in changes]),
+        "change": (0.5 + changes / (2 * largest), sizes),
     }
     with drawing(path, 0.4 + 0.95 * len(images), 3.4) as figure:
         # One pair of axes holds all the pictures, since laying out thirty takes longer than a small attack.
@@ -53,14 +61,14 @@ def draw_examples(
                 axes.text(left + width / 2, top - 0.05, title[:14], ha="center", parse_math=False)
 
 
-def draw_robustness(path: Path, distances: Mapping[str, np.ndarray], images: int, reach: float) -> None:
+def draw_robustness(path: Path, distances: Mapping[str, np.ndarray], images: int, reach: float, norm: str) -> None:
     """Robust accuracy against radius. `images` counts the misclassified ones too; the first curve is the envelope."""
     radii = np.linspace(0, reach, 400)
     with drawing(path, 6.5, 4) as figure:
         axes = figure.subplots()
-        for index, (label, l2) in enumerate(distances.items()):
+        for index, (label, own) in enumerate(distances.items()):
             style = {"linewidth": 1.2} if index else {"linewidth": 4, "color": "black", "alpha": 0.3}
-            axes.plot(radii, (l2[:, None] > radii).sum(0) / images, label=label, **style)
-        axes.set(xlabel="L2 radius", ylabel="robust accuracy", xlim=(0, reach), ylim=(0, 1.02))
+            axes.plot(radii, (own[:, None] > radii).sum(0) / images, label=label, **style)
+        axes.set(xlabel=f"{norm} radius", ylabel="robust accuracy", xlim=(0, reach), ylim=(0, 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         figure.legend(loc="outside right upper")

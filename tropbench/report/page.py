@@ -28,7 +28,9 @@ def write_page(folder: Path) -> Path:
     require(folder.is_dir(), f"{folder} is not a folder")
     require((folder / RESULT).exists(), f"{folder} holds no {RESULT}: it is not the folder of a finished run")
     require_writable(folder, "report")
-    size = sum(picture.stat().st_size for picture in folder.rglob("*.png"))
+    size = sum(
+        picture.stat().st_size for picture in folder.rglob("*.png") if picture.parent.parent.name != "adversarial"
+    )
     require(
         size <= MAX_PICTURE_BYTES, f"the pictures in {folder} are over {MAX_PICTURE_BYTES >> 20} MiB: report a part"
     )

@@ -50,4 +50,4 @@ def _cell(headlines: list[Headline]) -> str:
 
 
 def _shown(value: float, kind: str) -> str:
-    return percent(value, 2) if kind == "share" else number(value, 0 if kind == "count" else 3)
+    return percent(value, 2) if kind == "share" else number(value, 0 if kind == "count" else 3, significant=True)

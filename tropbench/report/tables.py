@@ -43,9 +43,12 @@ class Table:
     note: str = ""
 
 
-def number(value: float | None, digits: int = 3) -> str:
+def number(value: float | None, digits: int = 3, significant: bool = False) -> str:
+    """With `significant`, a small value gets as many more digits as it has leading zeros."""
     if value is None or math.isnan(value):
         return DASH
+    if significant and 0 < abs(value) < 0.1:
+        digits -= math.floor(math.log10(abs(value))) + 1
     return "∞" if value == math.inf else f"{value:.{digits}f}"
 
 

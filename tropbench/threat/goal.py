@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tropbench.errors import InputError
 from tropbench.models import tropical_distance
+from tropbench.threat.norms import L2, Norm
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,13 @@ class Goal:
     targeted: bool
     lead: Tensor
     """Per image: by how much the wrong class's logit must lead."""
+    norm: Norm = L2
+    eps: Tensor | None = None
+    """Per image: any success within this distance will do, and none beyond. None asks for the nearest."""
 
     def __getitem__(self, rows: Any) -> "Goal":
-        return replace(self, classes=self.classes[rows], lead=self.lead[rows])
+        eps = None if self.eps is None else self.eps[rows]
+        return replace(self, classes=self.classes[rows], lead=self.lead[rows], eps=eps)
 
     def own_and_others(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The logit of each image's class, and all logits with that one at -inf."""
@@ -34,6 +39,14 @@ class Goal:
 
     def is_met(self, logits: Tensor) -> Tensor:
         return self.margin(logits) < 0
+
+    def distance(self, originals: Tensor, images: Tensor) -> Tensor:
+        """Infinite beyond `eps`."""
+        distance = self.norm.size((images - originals).flatten(1))
+        if self.eps is None:
+            return distance
+        # A change of exactly 8/255 is a little more or less than that in float32.
+        return distance.minimum(self.eps).where(distance <= self.eps + 1e-7, torch.inf)
 
 
 def require_reachable(goal: Goal, kappa: float, centres: Tensor, scale: float) -> None:

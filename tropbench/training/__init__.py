@@ -3,6 +3,18 @@
 from tropbench.training.blueprint import Blueprint
 from tropbench.training.checkpoints import Checkpoint, load_checkpoint
 from tropbench.training.loop import Training
+from tropbench.training.objectives import Objective, PgdTraining, Standard, Trades
 from tropbench.training.reuse import stored_checkpoint, trained
 
-__all__ = ["Blueprint", "Checkpoint", "Training", "load_checkpoint", "stored_checkpoint", "trained"]
+__all__ = [
+    "Blueprint",
+    "Checkpoint",
+    "Objective",
+    "PgdTraining",
+    "Standard",
+    "Trades",
+    "Training",
+    "load_checkpoint",
+    "stored_checkpoint",
+    "trained",
+]

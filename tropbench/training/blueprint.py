@@ -14,6 +14,7 @@ from tropbench.models.inference import probe_images, require_classifier, seeded
 from tropbench.settings import as_dict
 from tropbench.store import file_digest, key, source_digest
 from tropbench.training.loop import REVISION, Training
+from tropbench.training.objectives import Objective, Standard
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Blueprint:
     data: Data = field(default_factory=Mnist)
     train: Training = field(default_factory=Training)
     seed: int = 0
+    objective: Objective = field(default_factory=Standard)
 
     def build(self, shape: Shape, classes: int) -> nn.Module:
         """The untrained model. The caller's random state is left alone."""
@@ -34,7 +36,7 @@ class Blueprint:
 
     def modules(self) -> list[str]:
         """The names of the modules whose code defines the model and its training."""
-        return [*self.model.modules(), *self.top.modules()]
+        return [*self.model.modules(), *self.top.modules(), *self.objective.modules()]
 
     def file_name(self, dataset: Dataset, written: Mapping[str, Any] | None = None) -> str:
         """Data counts by its content. `written` holds the settings as a checkpoint has them, without later ones."""

@@ -1,7 +1,9 @@
-"""The training loop, with the tropical paper's schedule."""
+"""The training loop. Its defaults are the tropical paper's."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from tropbench.errors import require, require_positive, require_range
 from tropbench.execution.rewrites import with_kernels
 from tropbench.models.inference import accuracy, device_of, probe_images, seeded
 from tropbench.progress import Progress
+from tropbench.training.objectives import Objective, Standard
 
 REVISION = 1
 """Raise it when the same settings would train other weights, so that stored checkpoints are trained anew."""
@@ -21,7 +24,8 @@ REVISION = 1
 class Training:
     epochs: int = 32
     batch_size: int = 64
-    rate: float = 0.001
+    rate: float | None = None
+    """By default 0.001 for Adam, and 0.02 for SGD."""
     patience: int = 5
     """Epochs without a better validation accuracy before the rate is multiplied by `cut`."""
     cut: float = 0.1
@@ -34,11 +38,18 @@ class Training:
     validation: float = 1 / 12
     images: int | None = None
     """Use only this many of the training images, validation included."""
+    optimiser: Literal["adam", "sgd"] = "adam"
+    schedule: Literal["plateau", "cosine"] = "plateau"
+    """The rate is cut at each plateau, or falls to 0 along half a cosine."""
+    weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
         require_range("epochs", self.epochs, 1, 100_000)
         require_range("batch_size", self.batch_size, 1, 65_536)
-        require_positive("rate", self.rate)
+        if self.rate is None:
+            object.__setattr__(self, "rate", 0.02 if self.optimiser == "sgd" else 0.001)
+        require_positive("rate", self.rate or 0)
+        require_range("weight_decay", self.weight_decay, 0)
         require_range("patience", self.patience, 1)
         require(0 < self.cut <= 1, f"cut must be above 0 and at most 1, got {self.cut}")
         require_range("cuts", self.cuts, 0)
@@ -54,15 +65,29 @@ class Training:
         require(held < len(order), f"{len(order)} images leave none to train on after validation")
         return split.subset(order[held:]), split.subset(order[:held])
 
-    def next_rate(self, history: list["Epoch"]) -> float | None:
-        """The learning rate after these epochs, or None once training is over."""
-        best, stale, cuts = -1.0, 0, 0
-        for epoch in history:
-            stale = 0 if epoch.validation_accuracy > best else stale + 1
-            best = max(best, epoch.validation_accuracy)
+    def optimiser_for(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        if self.optimiser == "sgd":
+            return torch.optim.SGD(parameters, momentum=0.9, weight_decay=self.weight_decay, fused=True)
+        return torch.optim.Adam(parameters, weight_decay=self.weight_decay, fused=True)
+
+    def next_rate(self, history: list["Epoch"], objective: Objective | None = None) -> float | None:
+        """The learning rate after these epochs, before any cosine, or None once training is over."""
+        assert self.rate
+        best, stale, cuts = (-1.0, -1.0), 0, 0
+        for done, epoch in enumerate(history if self.schedule == "plateau" else []):
+            is_stale = epoch.score <= best and (not objective or objective.is_settled(done / self.epochs))
+            best, stale = max(best, epoch.score), (stale + 1) * is_stale
             if stale == self.patience:
                 stale, cuts = 0, cuts + 1
         return None if cuts > self.cuts or len(history) >= self.epochs else self.rate * self.cut**cuts
+
+    def kept(self, history: Sequence["Epoch"]) -> "Epoch":
+        """The epoch whose weights the training ends with."""
+        return max(history, key=lambda epoch: epoch.score) if self.keep_best else history[-1]
+
+    def decay(self, done: float) -> float:
+        """The factor on the rate after this share of the epochs."""
+        return (1 + math.cos(math.pi * done)) / 2 if self.schedule == "cosine" else 1.0
 
 
 @dataclass(frozen=True)
@@ -70,44 +95,55 @@ class Epoch:
     rate: float
     loss: float
     validation_accuracy: float
+    robust_accuracy: float | None = None
+
+    @property
+    def score(self) -> tuple[float, float]:
+        return self.robust_accuracy or 0, self.validation_accuracy
 
 
 class Trainer:
     """Trains a model in place, an epoch at a time. `history` and `state()` are all that resuming needs."""
 
-    def __init__(self, model: nn.Module, split: Split, settings: Training, seed: int) -> None:
-        self.model, self.settings, self.seed = model, settings, seed
+    def __init__(
+        self, model: nn.Module, split: Split, settings: Training, seed: int, objective: Objective | None = None
+    ) -> None:
+        self.model, self.settings, self.seed, self.objective = model, settings, seed, objective or Standard()
         self.train, self.validation = settings.divide(split)
         # The graph of a hand-written layer would repeat whatever its Python happened to do when it was traced.
         is_plain = all(type(layer).__module__.startswith(("torch.nn.", "tropbench.")) for layer in model.modules())
         probe = probe_images(split.pixels.shape[1:]).to(device_of(model))
         self.fast = {mode: with_kernels(model.train(mode), probe) if is_plain else None for mode in (False, True)}
+        """By mode. Each is a copy that shares the model's tensors."""
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         require(parameters, "the model has no parameters to train")
-        self.optimiser = torch.optim.Adam(parameters, settings.rate, fused=True)
+        self.optimiser = settings.optimiser_for(parameters)
         self.history: list[Epoch] = []
         self.best: dict[str, Tensor] = {}
 
     def run(self, progress: Progress, after_epoch: Callable[[], None]) -> None:
-        while (rate := self.settings.next_rate(self.history)) is not None:
+        while (rate := self.settings.next_rate(self.history, self.objective)) is not None:
+            first_rate = rate * self.settings.decay(len(self.history) / self.settings.epochs)
             loss = self.epoch(rate, progress)
-            score = accuracy(self.network(training=False), self.validation)
-            if not self.settings.keep_best or all(score > past.validation_accuracy for past in self.history):
+            with seeded(self.seed, device_of(self.model)):
+                robust = self.objective.robust_accuracy(self.network(False), self.validation)
+            epoch = Epoch(first_rate, loss, accuracy(self.network(False), self.validation), robust)
+            self.history.append(epoch)
+            if self.settings.kept(self.history) is epoch:
                 self.best = {key: value.clone() for key, value in self.model.state_dict().items()}
-            self.history.append(Epoch(rate, loss, score))
             after_epoch()
         self.model.load_state_dict(self.best)
         self.model.eval().zero_grad()
 
     def network(self, training: bool) -> nn.Module:
-        self.model.train(training)
-        return (self.fast[training] or self.model).train(training)
+        if self.model.training != training:
+            self.model.train(training)
+        return self.fast[training] or self.model
 
     def epoch(self, rate: float, progress: Progress) -> float:
         """One pass over the training images. Returns the mean loss."""
         device, done, size = device_of(self.model), len(self.history), self.settings.batch_size
-        network = self.network(training=True)
-        self.optimiser.param_groups[0]["lr"] = rate
+        self.model.train()
         total = torch.zeros((), device=device)
         # Seeded per epoch, so that a resumed training draws what an unbroken one would.
         with seeded(hash((self.seed, done)), device):
@@ -115,13 +151,17 @@ class Trainer:
             batches = torch.randperm(len(self.train)).tensor_split(-(-len(self.train) // size))
             for step, batch in enumerate(batches, 1):
                 images = _shifted(self.train.images(batch), self.settings.shift).to(device)
-                loss = F.cross_entropy(network(images), self.train.labels[batch].to(device))
+                steps_done, steps = done * len(batches) + step, self.settings.epochs * len(batches)
+                self.optimiser.param_groups[0]["lr"] = rate * self.settings.decay((steps_done - 1) / steps)
+                loss = self.objective.loss(
+                    self.network, images, self.train.labels[batch].to(device), steps_done / steps
+                )
                 require(loss.requires_grad, "the model has no gradient: its output is detached from its weights")
                 self.optimiser.zero_grad()
                 loss.backward()
                 self.optimiser.step()
                 total += loss.detach()
-                progress("training", done * len(batches) + step, self.settings.epochs * len(batches))
+                progress("training", steps_done, steps)
         require(total.isfinite(), f"training diverged at a rate of {rate:g}: lower train.rate")
         return float(total) / len(batches)
 

@@ -66,9 +66,10 @@ def _borne_out(header: Header, dataset: Dataset, path: Path) -> Checkpoint | Non
     files.load_weights(model, header.shape, path)
     if not stored:
         # All that such a checkpoint has of its own answers is its validation accuracy.
-        train, scores = header.blueprint.train, [epoch.validation_accuracy for epoch in header.history]
+        train = header.blueprint.train
+        kept = train.kept(header.history)
         validation = train.divide(dataset.train)[1]
-        if abs(accuracy(model, validation) - (max(scores) if train.keep_best else scores[-1])) > 1.5 / len(validation):
+        if abs(accuracy(model, validation) - kept.validation_accuracy) > 1.5 / len(validation):
             return None
     return Checkpoint(**vars(header), model=model, path=path)
 
@@ -88,7 +89,7 @@ def _train(
     model = blueprint.build(dataset.shape, dataset.classes)
     require_classifier(model, dataset.train.images(slice(8)), dataset.classes)
     evidence = _before_training(blueprint, model, dataset.shape)
-    trainer = Trainer(model.to(device), dataset.train, blueprint.train, blueprint.seed)
+    trainer = Trainer(model.to(device), dataset.train, blueprint.train, blueprint.seed, blueprint.objective)
     if isinstance(model, nn.Sequential) and isinstance(model[0], Standardise):
         model[0].fit(trainer.train)
     unfinished = path.with_suffix(".unfinished")

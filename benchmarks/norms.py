@@ -1,0 +1,65 @@
+"""Default facet against adversarial-library's minimum-norm attacks at 1,000 steps, in every norm."""
+
+import math
+from functools import partial
+
+import torch
+from adv_lib.attacks import alma, ddn, fmn, pdgd, pdpgd
+from common import arguments, show, timed
+from networks import NETWORKS
+
+from tropbench.attacks import attack
+from tropbench.models import logits_of
+from tropbench.threat import norm_named
+
+STEPS = 1000
+PEERS = {
+    "linf": {
+        "FMN": partial(fmn, norm=math.inf, steps=STEPS),
+        "PDPGD": partial(pdpgd, norm=math.inf, num_steps=STEPS),
+    },
+    "l1": {"FMN": partial(fmn, norm=1, steps=STEPS), "PDPGD": partial(pdpgd, norm=1, num_steps=STEPS)},
+    "l2": {
+        "DDN": partial(ddn, steps=STEPS, levels=None),
+        "ALMA": partial(alma, num_steps=STEPS),
+        "PDGD": partial(pdgd, num_steps=STEPS),
+    },
+}
+
+
+def first_right(model, split, n):
+    images, labels = split.images(slice(3 * n)), split.labels[: 3 * n]
+    right = (logits_of(model, images).argmax(1) == labels).nonzero()[:n, 0]
+    return images[right], labels[right]
+
+
+def judged(model, images, labels, norm, method):
+    """The distances by a fresh prediction, and the seconds."""
+    found, seconds = timed(lambda: method(model, images.clone(), labels).detach())
+    fooled = logits_of(model, found).argmax(1) != labels
+    return norm_named(norm).size((found - images).flatten(1)).where(fooled, torch.inf), seconds
+
+
+def compare(model, images, labels, norm):
+    ours, seconds = timed(lambda: attack(model, images, labels, norm=norm))
+    peers = [judged(model, images, labels, norm, method) for method in PEERS[norm].values()]
+    best = torch.stack([distance for distance, _ in peers]).amin(0)
+    both = best.isfinite() & ours.success
+    means = [float(distance[both].mean()) for distance in (ours.distance, best)]
+    counts = [
+        int(ours.success.sum()),
+        int(best.isfinite().sum()),
+        float(ours.passes.float().mean()),
+        int(ours.passes.max()),
+    ]
+    return [*counts, *means, means[0] / means[1], seconds, min(seconds for _, seconds in peers)]
+
+
+if __name__ == "__main__":
+    options = arguments(__doc__, n=100, networks=",".join(NETWORKS), norms="linf,l1,l2")
+    header = ["network", "norm", "facet fools", "the peers", "mean passes", "most", "facet's mean", "the peers' best"]
+    for name in options.networks.split(","):
+        model, data = NETWORKS[name].load(options.store)
+        images, labels = first_right(model, data.test, options.n)
+        rows = [[name, norm, *compare(model, images, labels, norm)] for norm in options.norms.split(",")]
+        show([*header, "ratio", "seconds", "the fastest peer's"], rows, ".4g")

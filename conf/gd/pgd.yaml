@@ -1,0 +1,2 @@
+# Projected gradient descent within eps. One step is FGSM.
+name: pgd

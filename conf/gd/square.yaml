@@ -1,0 +1,2 @@
+# A random search over squares within eps. It uses no gradient.
+name: square

@@ -1,0 +1,2 @@
+# Two strided convolutions and ReLUs: quick to train robustly.
+name: small_cnn

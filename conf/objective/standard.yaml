@@ -1,0 +1,2 @@
+# The cross-entropy on clean images.
+name: standard

@@ -1,0 +1,71 @@
+"""A random search over square windows, after Andriushchenko et al. (2020). It uses no gradient."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tropbench.attacks.problem import Method, Problem
+from tropbench.errors import require_range
+
+_FIRST_AREA, _HALVINGS = 0.8, 9
+"""A window first covers this share of the image, and is halved so many times, mostly in the early steps."""
+_MOST_SIGNS = 4
+
+
+@dataclass(frozen=True)
+class Square(Method):
+    name = "square"
+    norms = ("l2", "linf", "l1")
+    needs_eps = True
+    needs_gradients = False
+    steps: int = 5000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("steps", self.steps, 1, 50_000)
+
+    def search(self, problem: Problem, starts: Tensor) -> Iterator[float]:
+        channels, height, width = problem.network.planes
+        stripes = problem.draw(torch.randn, channels, 1, width).sign().expand(-1, -1, height, -1).flatten(1)
+        change = problem.box.clip(problem.radius[:, None] * problem.goal.norm.unit(stripes))
+        margin, draws = _margin(problem, change), problem.draw(torch.rand, self.steps, 4 + _MOST_SIGNS)
+        for step in range(self.steps):
+            area = _FIRST_AREA * 2 ** (-_HALVINGS * (step / self.steps) ** 0.3)
+            proposal = _proposal(problem, change, area, draws[:, step])
+            found = _margin(problem, proposal)
+            # A tie moves on too, which crosses flat ground.
+            change, margin = proposal.where((found <= margin)[:, None], change), found.minimum(margin)
+            problem, change, margin, draws = problem.unfooled(step, change, margin, draws)
+            if not len(problem):
+                return
+            yield (step + 1) / self.steps
+
+
+def _margin(problem: Problem, change: Tensor) -> Tensor:
+    return problem.goal.margin(problem.forward(problem.originals + change).logits)
+
+
+def _proposal(problem: Problem, change: Tensor, area: float, draws: Tensor) -> Tensor:
+    """Paint one window up or down in each channel, as strongly as the radius allows."""
+    norm, radius, channels = problem.goal.norm, problem.radius[:, None], problem.network.planes[0]
+    signs = (draws[:, 4:] - 0.5).sign().repeat(1, -(-channels // _MOST_SIGNS))[:, :channels, None]
+    paint = (signs * _window(problem, area, draws[:, :2])).flatten(1)
+    if norm.order == math.inf:
+        return problem.box.clip(change.where(paint == 0, radius * paint))
+    # In the other norms the paint must come from somewhere, so a second window is wiped.
+    kept = change * (paint == 0) * ~_window(problem, area, draws[:, 2:4]).expand(-1, channels, -1).flatten(1)
+    spare = (radius**norm.order - norm.size(kept)[:, None] ** norm.order).relu() ** (1 / norm.order)
+    return problem.box.clip(kept + spare * norm.unit(paint * (problem.box.room(0 * paint, paint) > 0)))
+
+
+def _window(problem: Problem, area: float, corners: Tensor) -> Tensor:
+    """(rows, 1, pixels of a channel), from two numbers in [0, 1) for each row."""
+    inside = []
+    for length, corner in zip(problem.network.planes[1:], corners.T, strict=True):
+        side = max(1, round(length * area**0.5))
+        places = torch.arange(length, device=corners.device) - (corner[:, None] * (length - side + 1)).floor()
+        inside.append((places >= 0) & (places < side))
+    return (inside[0][:, :, None] & inside[1][:, None]).flatten(1)[:, None]
