@@ -55,6 +55,14 @@ def compare(model, images, labels, norm):
     return [*counts, *means, means[0] / means[1], seconds, min(seconds for _, seconds in peers)]
 
 
+def compare_on_grid(model, images, labels):
+    ours = attack(model, images, labels, bits=8)
+    theirs, _ = judged(model, images, labels, "l2", partial(ddn, steps=STEPS, levels=256))
+    both = ours.success & theirs.isfinite()
+    means = [float(distance[both].mean()) for distance in (ours.distance, theirs)]
+    return [int(ours.success_8bit.sum()), int(theirs.isfinite().sum()), None, None, *means, means[0] / means[1]]
+
+
 if __name__ == "__main__":
     options = arguments(__doc__, n=100, networks=",".join(NETWORKS), norms="linf,l1,l2")
     header = ["network", "norm", "facet fools", "the peers", "mean passes", "most", "facet's mean", "the peers' best"]
@@ -62,4 +70,5 @@ if __name__ == "__main__":
         model, data = NETWORKS[name].load(options.store)
         images, labels = first_right(model, data.test, options.n)
         rows = [[name, norm, *compare(model, images, labels, norm)] for norm in options.norms.split(",")]
+        rows.append([name, "l2, 8 bits", *compare_on_grid(model, images, labels)])
         show([*header, "ratio", "seconds", "the fastest peer's"], rows, ".4g")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tropbench.attacks.problem import Method, Problem
 from tropbench.attacks.rescue import rescued
-from tropbench.attacks.routes import FREE, choose_routes
+from tropbench.attacks.routes import FREE, Routes, choose_routes
 from tropbench.attacks.slide import SCHEDULES, Slide, Stages, between, land
 from tropbench.errors import require_range
 
@@ -24,9 +24,10 @@ _TIERS = ((0.25, 8), (0.7, 1), (2.5, 0))
 """Within `eps`: each race's share of the effort, and how many doubts beyond `eps` an image may end and go on."""
 
 _DAMPING = 0.1
-"""The factor on the shrink and the dither at the end of each stage."""
+"""The factor on the shrink, the dither and the softness at the end of each stage."""
 _JITTER = 0.25
 """Sets routes apart that would otherwise be the same."""
+_HANDICAP, _MOST_COMPARED = 0.3, 64
 _BISECTIONS = 4
 _NOISE_OFFSETS = 4093
 
@@ -117,7 +118,7 @@ def _race(problem: Problem, starts: Tensor, stages: Stages, free: int, ends: Ten
     step = passes = 0
     for count, steps in stages:
         is_last = step + steps == steps_in_all
-        kept = images, estimates.argsort(dim=1, stable=True)[:, :count]
+        kept = images, _ranking(routes, estimates)[:, :count]
         routes, changes, estimates = routes[kept], changes[kept], estimates[kept]
         # A few images at a time, so that their routes stay in the processor's cache.
         for group in images[~problem.is_fooled, 0].split(max(1, problem.network.rows // count)):
@@ -138,6 +139,15 @@ def _race(problem: Problem, starts: Tensor, stages: Stages, free: int, ends: Ten
                 land(slide)
         step += steps
     ends.copy_(norm.size(changes).amin(1))
+
+
+def _ranking(routes: Routes, estimates: Tensor) -> Tensor:
+    """The nearest first. A route that only repeats a nearer one yields to another that is not far behind."""
+    order = estimates.argsort(dim=1, stable=True)[:, :_MOST_COMPARED]
+    choices = torch.cat([routes.winner[..., None], routes.pair], 2).gather(1, order[..., None].expand(-1, -1, 3))
+    repeats = (choices[:, :, None] == choices[:, None]).all(3).tril(-1).any(2)
+    handicaps = torch.ones_like(estimates).scatter_(1, order, 1 + _HANDICAP * repeats.to(estimates))
+    return (estimates * handicaps).argsort(dim=1, stable=True)
 
 
 def _bisect(problem: Problem) -> None:

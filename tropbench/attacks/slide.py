@@ -82,7 +82,7 @@ class Slide:
         # A target must beat several classes at once, which takes more short steps to settle.
         linger = 1.5 if self.problem.goal.targeted else schedule.linger
         shrink = damping * between(_FIRST_SHRINK, schedule.last_shrink, time**linger)
-        softness = RELU_SOFTNESS * max(0, 1 - time / schedule.soft_until) ** 2
+        softness = damping * RELU_SOFTNESS * max(0, 1 - time / schedule.soft_until) ** 2
         # Gradients read beside the point average over the dents of a rough boundary, in which a search would stick.
         normal, outside = self._linearise(time, softness, 1 + damping * schedule.dither * (1 - time) * noise)
         memory = self.memory
