@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from adv_lib.attacks import alma, ddn, pdgd
 from common import arguments, network_and_images, show, timed
-from tropbench.models.shortcuts import with_shortcuts
 
 from tropbench.attacks import Ddn, Facet, attack
 from tropbench.attacks.statistics import summarise
+from tropbench.execution.rewrites import with_kernels
 from tropbench.models import logits_of
 from tropbench.report.canvas import drawing
 
@@ -60,7 +60,7 @@ def measure(model, images, labels, with_equal_time):
     for name, method in DDNS.items():
         run(name, method)
     for name, method in OTHER_PEERS.items():
-        run(name, method, with_shortcuts(model).eval())
+        run(name, method, with_kernels(model, images[:4]).eval())
     if with_equal_time:
         effort = round(0.9 * ddn_seconds(runs) / runs["facet 1"]["seconds"], 1)
         run(f"facet {effort}", ours(Facet(effort=effort)))
@@ -80,7 +80,7 @@ def mean_ratio(run, peer):
 
 def is_as_good(run, peer):
     own, other = summarise(np.array(run["l2"])), summarise(np.array(peer["l2"]))
-    no_farther = mean_ratio(run, peer) <= 1 and own["median_l2"] <= other["median_l2"]
+    no_farther = mean_ratio(run, peer) <= 1 and own["median_distance"] <= other["median_distance"]
     return no_farther and own["success_rate"] >= other["success_rate"]
 
 

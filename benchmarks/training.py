@@ -9,11 +9,11 @@ import torch
 import torchvision
 from common import arguments, show, timed
 from torchvision import transforms
-from tropbench.models.training import Trainer
 
 import tropbench.data
 from tropbench.models import Blueprint, Training
 from tropbench.progress import silent
+from tropbench.training.loop import Trainer
 
 
 def usual_epoch(model, data):

@@ -8,13 +8,13 @@ import torch
 from common import arguments, show, timed
 from facet import from_foolbox, mean_ratio
 from torch import nn
-from tropbench.models.training import Trainer
 
 from tropbench.attacks import attack
 from tropbench.attacks.statistics import summarise
 from tropbench.data import Files
 from tropbench.models import Training, TropicalLayer, logits_of
 from tropbench.progress import silent
+from tropbench.training.loop import Trainer
 
 
 def fashion_network(path):

@@ -32,13 +32,7 @@ def colour(): return nn.Conv2d(3, 4, 3)
 def custom(cli, tiny, tmp_path, monkeypatch):
     (tmp_path / "my_nets.py").write_text(NETS)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-
-    def run(command, factory, *more):
-        is_trained = not any(word.startswith("model.weights") for word in more)
-        usual = [word for word in tiny if is_trained or not word.startswith("train.")]
-        return cli(command, *usual, "model=custom", f"model.factory=my_nets:{factory}", *more)
-
-    yield run
+    yield lambda command, factory, *more: cli(command, *tiny, "model=custom", f"model.factory=my_nets:{factory}", *more)
     sys.modules.pop("my_nets", None)
 
 

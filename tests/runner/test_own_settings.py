@@ -111,7 +111,7 @@ def test_a_recipe_sets_the_tau_of_its_descent(write):
         ("defaults: [{override /hydra/job_logging: none}]", "attack", "hydra/job_logging"),
         ("hydra: {sweeper: {params: {out: 'a,b', n: 'range(5,3)'}}}", "attack", "gives no values"),
         ("n: 1", f"attack {CHECKPOINT} model=custom model.factory=a:b model.weights=w.pt", "drop one"),
-        ("n: 1", "attack model=custom model.factory=a:b model.weights=w.pt train.epochs=1", "has no effect"),
+        ("n: 1", "attack model=custom model.factory=a:b model.weights=w.pt objective=pgd", "has no effect"),
         ("n: 1", "attack model=custom model.factory=a:b top.features=8", "top=none has none"),
     ],
 )

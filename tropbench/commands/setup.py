@@ -51,11 +51,8 @@ class ModelExperiment(Experiment, Blueprint):
         """A checkpoint brings its own model, top, training and, unless the user names other data, its data."""
         settings = replace(self, store=self.store.absolute())
         if not self.checkpoint:
-            for key in () if self.needs_training else given:
-                if key.partition(".")[0] in _TRAINING_GROUPS:
-                    raise Inapplicable(
-                        f"{key} has no effect, since model.weights are used as they are: run train first"
-                    )
+            is_idle = isinstance(self.top, NoTop) and "top.features" in given and self.top.features
+            require(not is_idle, "top.features is the width of a top, and top=none has none")
             return settings
         require("model.weights" not in given, "checkpoint and model.weights both give the weights: drop one")
         stored = read_header(self.checkpoint).blueprint
@@ -136,6 +133,8 @@ def _existing(settings: ModelExperiment, dataset: Dataset) -> tuple[nn.Module | 
         )
     elif settings.needs_training:
         checkpoint = stored_checkpoint(settings.blueprint, dataset, settings.store)
+    elif not isinstance(settings.objective, Standard):
+        raise Inapplicable("objective has no effect on weights that are used as they are: train, then pass checkpoint=")
     else:
         return settings.build(dataset.shape, dataset.classes), None
     return checkpoint.model if checkpoint else None, checkpoint

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tropbench.errors import require, require_range
+from tropbench.errors import require_range
 from tropbench.settings import Choice
 
 
@@ -108,7 +108,3 @@ class NoTop(Top):
     """For a custom model that is a whole classifier already."""
 
     name = "none"
-    features: int | None = None
-
-    def __post_init__(self) -> None:
-        require(self.features is None, "features is the width of a top, and top=none has none")
