@@ -29,10 +29,11 @@ def compare(model, images, labels, norm, eps):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, n=100, networks=",".join(NETWORKS))
+    options = arguments(__doc__, n=200, first=1000, networks=",".join(NETWORKS))
     header = ["network", "norm", "eps", "audit leaves", "AutoAttack leaves", "only audit leaves", "seconds", "its"]
     for name in options.networks.split(","):
         model, data = NETWORKS[name].load(options.store)
-        images, labels = data.test.images(slice(options.n)), data.test.labels[: options.n]
+        test = data.test.subset(slice(options.first, options.first + options.n))
+        images, labels = test.images(), test.labels
         rows = [[name, norm, *compare(model, images, labels, norm, eps)] for norm, eps in NETWORKS[name].eps.items()]
         show([*header, "times as fast"], rows, ".3g")

@@ -64,11 +64,11 @@ def compare_on_grid(model, images, labels):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, n=100, networks=",".join(NETWORKS), norms="linf,l1,l2")
+    options = arguments(__doc__, n=100, first=1000, networks=",".join(NETWORKS), norms="linf,l1,l2")
     header = ["network", "norm", "facet fools", "the peers", "mean passes", "most", "facet's mean", "the peers' best"]
     for name in options.networks.split(","):
         model, data = NETWORKS[name].load(options.store)
-        images, labels = first_right(model, data.test, options.n)
+        images, labels = first_right(model, data.test.subset(slice(options.first, None)), options.n)
         rows = [[name, norm, *compare(model, images, labels, norm)] for norm in options.norms.split(",")]
         rows.append([name, "l2, 8 bits", *compare_on_grid(model, images, labels)])
         show([*header, "ratio", "seconds", "the fastest peer's"], rows, ".4g")

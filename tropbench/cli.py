@@ -17,9 +17,10 @@ Config = Annotated[str | None, typer.Option("--cfg", metavar="job", help="Print 
 # Click leaves a paragraph unwrapped after \b.
 _MODEL_KEYS = """\b
 Groups:
-  model=     lenet5 | modified_lenet5 | small_cnn | wide_cnn | resnet18 | custom
+  model=     lenet5 | modified_lenet5 | small_cnn | wide_cnn | resnet18
+             | timm | custom
   top=       tropical | linear | asymmetric | maxout | none
-  data=      mnist | fashion_mnist | kmnist | cifar10 | svhn | files
+  data=      mnist | fashion_mnist | kmnist | cifar10 | cifar100 | svhn | files
   objective= standard | pgd | trades"""
 _ATTACK_GROUPS = """
   gd=        facet | ddn | plain | altered | pgd | square | secant

@@ -76,6 +76,8 @@ def as_dict(settings: Any) -> Any:
     if dataclasses.is_dataclass(settings):
         name: dict[str, Any] = {"name": settings.name} if isinstance(settings, Choice) else {}
         return name | {f.name: as_dict(getattr(settings, f.name)) for f in dataclasses.fields(settings)}
+    if isinstance(settings, Mapping):
+        return {str(key): as_dict(value) for key, value in settings.items()}
     if isinstance(settings, tuple | list):
         return [as_dict(item) for item in settings]
     return str(settings) if isinstance(settings, Path) else settings
@@ -132,10 +134,10 @@ def _checked(kind: Any, value: Any, key: str) -> Any:
     members = (kind, *get_args(kind))
     if isinstance(value, Mapping) and (group := next(filter(dataclasses.is_dataclass, members), None)):
         return from_dict(group, value, f"{key}.")
-    if Path in members and value is not None:
+    if Path in members and value is not None and (isinstance(value, str) or len(members) < 4):
         require(isinstance(value, str) and value, f"{key} must be a path, got {value!r}")
         return Path(value).expanduser().absolute()
-    is_single = any(get_origin(member) is tuple for member in members) and not isinstance(value, list | tuple | None)
+    is_single = any(get_origin(each) is tuple for each in members) and not isinstance(value, list | tuple | dict | None)
     try:
         # Strict about JSON is what a user expects: a list is a tuple and 1 is a number, but true is not.
         return TypeAdapter(kind).validate_json(json.dumps([value] if is_single else value), strict=True)

@@ -49,6 +49,8 @@ def agree(stored: Any, present: Any, tolerance: float = 2e-4) -> bool:
 
 
 def file_digest(path: Path, kind: str = "file") -> str:
+    if path.is_dir():
+        return key([(file, file_digest(file, kind)) for file in sorted(path.rglob("*")) if file.is_file()])
     with reading(path, kind), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -208,3 +208,31 @@ def test_a_lazy_layer_draws_its_weights_from_the_seed(monkeypatch):
     first, again, other = (Blueprint(Custom("a:b"), NoTop(), seed=seed).build((1, 4, 4), 10) for seed in (0, 0, 1))
     images = torch.rand(2, 1, 4, 4)
     assert torch.equal(first(images), again(images)) and not torch.equal(first(images), other(images))
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        lambda: Net(after=lambda logits: (logits.flip(1), logits)),
+        lambda: Net(after=lambda logits: {"logits": logits, "other": -logits}),
+        lambda: Net(after=torch.squeeze),
+        lambda: Net().half(),
+        lambda: Net().double(),
+        lambda: torch.compile(Net()),
+        lambda: torch.jit.trace(Net(), IMAGES),
+        lambda: Net().forward,
+    ],
+)
+def test_python_takes_models_and_arrays_as_they_come(foreign):
+    images, labels = IMAGES.double().numpy()[::-1], Net()(IMAGES).argmax(1).numpy()[::-1]
+    found = attack(foreign(), images, labels, gd=QUICK).l2
+    assert float(found.mean()) == pytest.approx(float(attacked(Net()).l2.mean()), rel=0.03)
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_one_logit_stands_for_two_classes_unless_it_is_a_probability(shape):
+    model = Net(after=lambda logits: (logits[:, 1] - logits[:, 0]).view(shape))
+    labels = (model(IMAGES).flatten() > 0).long()
+    assert torch.equal(model(attack(model, IMAGES, labels, gd=QUICK).images).flatten() > 0, labels == 0)
+    with pytest.raises(InputError, match="sigmoid"):
+        attack(nn.Sequential(model, nn.Sigmoid()), IMAGES, labels)

@@ -8,7 +8,7 @@ import pytest
 import scipy.io
 import torchvision
 
-from tropbench.data import Cifar10, FashionMnist, Kmnist, Svhn
+from tropbench.data import Cifar10, Cifar100, FashionMnist, Kmnist, Svhn
 from tropbench.errors import InputError
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (10, 3, 32, 32), dtype=np.uint8)
@@ -22,7 +22,7 @@ def offline(monkeypatch):
     monkeypatch.setattr(urllib.request, "urlopen", refuse)
 
 
-@pytest.mark.parametrize("source", [FashionMnist, Kmnist, Cifar10, Svhn])
+@pytest.mark.parametrize("source", [FashionMnist, Kmnist, Cifar10, Cifar100, Svhn])
 def test_offline_the_error_says_which_files_go_where(tmp_path, source):
     with pytest.raises(InputError) as refusal:
         source(tmp_path).load()
@@ -36,6 +36,7 @@ def test_idx_files_in_the_cache_are_used(tmp_path, source, folder):
         (raw / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 2051, 10, 32, 32) + COLOUR[:, 0].tobytes())
         (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 10) + bytes(range(10)))
     assert np.array_equal(source(tmp_path).load().test.pixels, COLOUR[:, :1])
+    assert [path.name for path in tmp_path.iterdir()] == [folder], "the cache may be read-only"
 
 
 def test_cifar10_and_svhn_come_channels_first(tmp_path, monkeypatch):

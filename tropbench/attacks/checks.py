@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +19,13 @@ def require_settings(kappa: float, msp: int, bits: int | None) -> None:
     require(bits is None or bits in range(1, 17), f"bits must be a whole number from 1 to 16, got {bits}")
 
 
+def _as_tensor(values: Any) -> Tensor:
+    # The copy takes in arrays that are read-only or run backwards.
+    return torch.as_tensor(values.copy() if isinstance(values, np.ndarray) else values).detach()
+
+
 def checked_images(images: Any) -> Tensor:
-    images = torch.as_tensor(images).detach()
+    images = _as_tensor(images)
     require(images.is_floating_point(), f"images must be floats in [0, 1], got {images.dtype}")
     require(
         images.ndim > 1 and images.numel(),
@@ -36,7 +42,7 @@ def checked_images(images: Any) -> Tensor:
 def checked_classes(name: str, classes: Any, logits: Tensor) -> Tensor:
     """One class per image. A single number stands for all images."""
     count, known = logits.shape
-    classes = torch.as_tensor(classes, device=logits.device)
+    classes = _as_tensor(classes).to(logits.device)
     require(not classes.is_floating_point(), f"{name} must be whole numbers, got {classes.dtype}")
     require(classes.shape in ((), (count,)), f"{name} must have shape ({count},), got {tuple(classes.shape)}")
     low, high = classes.long().aminmax()
@@ -60,7 +66,7 @@ def checked_eps(eps: Any, images: Tensor) -> Tensor | None:
 
 def checked_mask(mask: Any, images: Tensor) -> Tensor:
     """True where a pixel may change."""
-    mask = torch.as_tensor(True if mask is None else mask, device=images.device)
+    mask = _as_tensor(True if mask is None else mask).to(images.device)
     require(((mask == 0) | (mask == 1)).all(), "mask must hold only true and false, or 1 and 0")
     try:
         return mask.bool().expand_as(images)

@@ -43,6 +43,8 @@ class AuditResult:
     misclassified: Tensor
     attacks: dict[str, Tensor]
     """Each attack's own distances. With `eps`, an attack sees only the images that those before it left."""
+    flat: Tensor
+    """Where the model is right, and its gradient is zero or missing."""
     findings: list[hidden.Finding]
 
     @property
@@ -57,8 +59,8 @@ class AuditResult:
 @torch.inference_mode(False)
 @strict_float32()
 def audit(
-    model: nn.Module | Victim,
-    images: Tensor,
+    model: Any,
+    images: Any,
     labels: Any,
     norm: str = "l2",
     eps: float | None = None,
@@ -76,7 +78,7 @@ def audit(
     """
     require_effort(effort)
     images = checks.checked_images(images)
-    victim = model if isinstance(model, Victim) else Victim(model, images)
+    victim = Victim.of(model, images, labels)
     own = _Audit(victim, images, labels, norm, eps, {"seed": seed, "store": store, "progress": progress})
     with evaluating(victim.model):
         flat = own.flat()
@@ -93,9 +95,11 @@ def audit(
         if not has_gradients or is_steplike(victim.network) or any(each.is_sign for each in own.findings(flat)):
             own.run(Secant())
             own.run(_LONG_LOOK)
-    home = images.device
+    home, everywhere = images.device, torch.zeros_like(own.right).masked_scatter(own.right, flat)
     attacks = {name: distance.to(home) for name, distance in own.attacks.items()}
-    return AuditResult(own.best.to(home), own.distance.to(home), ~own.right.to(home), attacks, own.findings(flat))
+    return AuditResult(
+        own.best.to(home), own.distance.to(home), ~own.right.to(home), attacks, everywhere.to(home), own.findings(flat)
+    )
 
 
 def require_effort(effort: float) -> None:
@@ -117,7 +121,7 @@ class _Audit:
     def __init__(
         self, victim: Victim, images: Tensor, labels: Any, norm: str, eps: float | None, options: dict[str, Any]
     ):
-        self.victim, self.images = victim, images.to(victim.device, copy=True)
+        self.victim, self.images = victim, images.to(victim.device, victim.dtype, copy=True)
         self.options: dict[str, Any] = options | {"norm": norm}
         logits = victim.logits(self.images)
         require(logits.isfinite().all(), "the model's outputs are not finite numbers")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tropbench.attacks import checks
 from tropbench.attacks.problem import Method
@@ -51,8 +51,8 @@ class AttackResult:
 @torch.enable_grad()
 @strict_float32()
 def attack(
-    model: nn.Module | Victim,
-    images: Tensor,
+    model: Any,
+    images: Any,
     labels: Any,
     *,
     gd: str | Method = "facet",
@@ -70,6 +70,7 @@ def attack(
 ) -> AttackResult:
     """Find for each image in [0, 1] the nearest one that the model gets wrong by a logit margin of `kappa`.
 
+    `model` is an `nn.Module`, a function or a `Victim`, and `images` a tensor or an array.
     `norm` is "l2", "linf" or "l1". With `eps`, one number or one for each image, any success within that distance will
     do, and none beyond it counts. With `bits`, results lie on the grid of that many bits.
     `targets` names the class to reach, for all images or for each. `mask` is true where a pixel may change.
@@ -81,8 +82,8 @@ def attack(
     method.require_fit(norm_named(norm).name, eps is not None)
     images = checks.checked_images(images)
     home = images.device
-    victim = model if isinstance(model, Victim) else Victim(model, images)
-    images = images.to(victim.device, copy=images.is_inference())
+    victim = Victim.of(model, images, labels)
+    images = images.to(victim.device, victim.dtype, copy=images.is_inference())
     logits = victim.logits(images)
     require(logits.isfinite().all(), "the model's outputs are not finite numbers")
     labels = checks.checked_classes("labels", labels, logits)
@@ -99,7 +100,7 @@ def attack(
     checks.require_attackable(victim, method, images)
     if victim.network.centres is not None:
         require_reachable(goal, kappa, victim.network.centres, victim.network.scale)
-    size = batch_size(images, images.device) if batch is None else batch
+    size = batch_size(len(images), images[0].numel(), images.device) if batch is None else batch
     require_range("batch", size, 1)
 
     plan = Plan(victim, method, float(kappa), bits, seed, Path(store) if store else None)

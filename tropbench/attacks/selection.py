@@ -1,6 +1,8 @@
 """Which test images get attacked."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -10,17 +12,36 @@ from tropbench.attacks.victim import Victim
 from tropbench.data import Split
 from tropbench.errors import require
 
-_SCANNED_AT_ONCE = 500
+_PIXELS_AT_ONCE, _LEAST_BATCHES = 2**23, 8
 
 
 @dataclass(frozen=True)
 class Selection:
     """Test images that the model gets right, and how many it got wrong on the way to them."""
 
+    test: Split
     indices: Tensor
-    images: Tensor
-    labels: Tensor
-    misclassified: int
+    misclassified: int = 0
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @cached_property
+    def images(self) -> Tensor:
+        return self.test.images(self.indices)
+
+    @property
+    def labels(self) -> Tensor:
+        return self.test.labels[self.indices]
+
+    @property
+    def pixels(self) -> int:
+        return len(self) * math.prod(self.test.shape)
+
+    def parts(self, batch: int) -> list[slice]:
+        """Runs of whole batches that are small enough to hold in memory, and give every core work."""
+        size = batch * max(_LEAST_BATCHES, _PIXELS_AT_ONCE // (batch * math.prod(self.test.shape)))
+        return [slice(first, first + size) for first in range(0, len(self), size)]
 
     @classmethod
     def first_correct(cls, victim: Victim, test: Split, n: int, leave_out: int | None = None) -> Self:
@@ -29,17 +50,16 @@ class Selection:
         if leave_out is not None:
             candidates = candidates[test.labels != leave_out]
         right = torch.zeros(0, dtype=torch.bool)
-        for batch in candidates.split(min(2 * n, _SCANNED_AT_ONCE)):
+        for batch in candidates.split(min(n + 4, len(test.batches()[0]))):
             if right.sum() < n and len(batch):
                 right = torch.cat([right, victim.logits(test.images(batch)).argmax(1) == test.labels[batch]])
         require(right.any(), "the model gets no test image right, so it does not fit this data")
         places = right.nonzero()[:n, 0]
         scanned = int(places[-1]) + 1 if len(places) == n else len(right)
-        indices = candidates[places]
-        return cls(indices, test.images(indices), test.labels[indices], scanned - len(places))
+        return cls(test, candidates[places], scanned - len(places))
 
     def __getitem__(self, rows: Any) -> "Selection":
-        return Selection(self.indices[rows], self.images[rows], self.labels[rows], self.misclassified)
+        return replace(self, indices=self.indices[rows])
 
     def towards_every_other(self, classes: int) -> tuple["Selection", Tensor]:
         """Each image once for every class but its own, and those classes."""

@@ -10,8 +10,8 @@ from torch import Tensor
 from tropbench.attacks.problem import Method, Problem
 from tropbench.errors import require_range
 
-_FIRST_AREA, _HALVINGS = 0.8, 9
-"""A window first covers this share of the image, and is halved so many times, mostly in the early steps."""
+_FIRST_AREA, _LAST_AREA = 0.8, 0.0016
+"""The share of the image that a window covers. It shrinks mostly in the early steps."""
 _MOST_SIGNS = 4
 
 
@@ -31,17 +31,27 @@ class Square(Method):
         channels, height, width = problem.network.planes
         stripes = problem.draw(torch.randn, channels, 1, width).sign().expand(-1, -1, height, -1).flatten(1)
         change = problem.box.clip(problem.radius[:, None] * problem.goal.norm.unit(stripes))
-        margin, draws = _margin(problem, change), problem.draw(torch.rand, self.steps, 4 + _MOST_SIGNS)
-        for step in range(self.steps):
-            area = _FIRST_AREA * 2 ** (-_HALVINGS * (step / self.steps) ** 0.3)
-            proposal = _proposal(problem, change, area, draws[:, step])
-            found = _margin(problem, proposal)
-            # A tie moves on too, which crosses flat ground.
-            change, margin = proposal.where((found <= margin)[:, None], change), found.minimum(margin)
-            problem, change, margin, draws = problem.unfooled(step, change, margin, draws)
-            if not len(problem):
-                return
-            yield (step + 1) / self.steps
+        yield from repaint(problem, change, self.steps, 1, _FIRST_AREA)
+
+
+def repaint(problem: Problem, change: Tensor, steps: int, trials: int, first_area: float) -> Iterator[float]:
+    """Each step tries `trials` windows for each image, and keeps the best unless it raises the margin."""
+    margin, draws = _margin(problem, change), problem.draw(torch.rand, steps, trials, 4 + _MOST_SIGNS)
+    for step in range(steps):
+        area = first_area * (_LAST_AREA / first_area) ** ((step / steps) ** 0.3)
+        rows = torch.arange(len(problem), device=change.device)
+        repeated = problem if trials == 1 else problem[rows.repeat_interleave(trials)]
+        proposals = _proposal(repeated, change.repeat_interleave(trials, 0), area, draws[:, step].flatten(0, 1))
+        found, best = _margin(repeated, proposals).view(-1, trials).min(1)
+        # A tie moves on too, which crosses flat ground.
+        change, margin = (
+            proposals[rows * trials + best].where((found <= margin)[:, None], change),
+            found.minimum(margin),
+        )
+        problem, change, margin, draws = problem.unfooled(step, change, margin, draws)
+        if not len(problem):
+            return
+        yield (step + 1) / steps
 
 
 def _margin(problem: Problem, change: Tensor) -> Tensor:

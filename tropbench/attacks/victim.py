@@ -2,18 +2,29 @@
 
 import math
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tropbench.data.dataset import digest_of
 from tropbench.errors import InputError, first_line, require
 from tropbench.execution.precision import rounding_allowance, strict_float32
 from tropbench.execution.search_model import SearchModel
 from tropbench.models import Classifier, logits_of
-from tropbench.models.inference import device_of, evaluating, frozen_copy, random_state, require_classifier, seeded
+from tropbench.models.adapters import as_module, dtype_of, with_one_output
+from tropbench.models.inference import (
+    as_logits,
+    device_of,
+    evaluating,
+    frozen_copy,
+    random_state,
+    require_classifier,
+    seeded,
+)
 from tropbench.store import code_digests, key
 
 IS_RANDOM = "the model is random: the same images gave other logits. Look for dropout or noise that eval() leaves on"
@@ -25,6 +36,8 @@ DEPENDS_ON_BATCH = (
 _ROUNDING = 1e-3
 """A logit that moves by more than this share of the logits' spread was not moved by rounding."""
 _REPEATS = 64
+_LARGE = 2**14
+"""On images of so many pixels a pass is dear, and the checks make do with two."""
 _USABLE_SPREADS = (1e-10, 1e10)
 """Beyond these, squares of gradients leave the range of float32."""
 
@@ -34,12 +47,17 @@ class Victim:
 
     @torch.inference_mode(False)
     @strict_float32()
-    def __init__(self, model: nn.Module, images: Tensor) -> None:
-        self.model, self.device = model, device_of(model, images.device)
-        images = images[:8].to(self.device, copy=True)
+    def __init__(self, model: Any, images: Tensor, labels: Any = None) -> None:
+        """`labels` tell which output is the logits, if there are several."""
+        model = as_module(model)
+        self.device, self.dtype = device_of(model, images.device), dtype_of(model)
+        images = images[: 8 if images[0].numel() < _LARGE else 2].to(self.device, self.dtype, copy=True)
+        # At least two, since a model that leans on its batch may not run on one.
+        images = images.repeat_interleave(2, 0) if len(images) == 1 else images
+        with seeded(0, self.device):
+            model = with_one_output(model, images, partial(_agreement, labels), "wrap it in a function that picks one")
+        self.model = model
         with evaluating(model), seeded(0, self.device):
-            # At least two, since a model that leans on its batch may not run on one.
-            images = images.repeat_interleave(2, 0) if len(images) == 1 else images
             logits = require_classifier(model, images)
             self.classifier = Classifier(model, images)
             self._require_steady(images, logits)
@@ -55,6 +73,10 @@ class Victim:
             not spread or float(self.allowance(logits).min()) < 0.05 * spread,
             "rounding blurs the model's logits too much to tell which leads: look for half precision or a large offset",
         )
+
+    @classmethod
+    def of(cls, model: Any, images: Tensor, labels: Any = None) -> "Victim":
+        return model if isinstance(model, Victim) else cls(model, images, labels)
 
     @strict_float32()
     def logits(self, images: Tensor, batch: int = 100) -> Tensor:
@@ -117,6 +139,13 @@ class Victim:
         noise = 4 * float((torch.stack(others) - usual).where(leading, 0).nan_to_num(0, 0, 0).abs().max())
         # A power of 4, so that the number of threads, which moves the measure a little, seldom moves the allowance.
         return 4.0 ** math.ceil(math.log(noise, 4)) if noise > float(rounding_allowance(usual).max()) else 0.0
+
+
+def _agreement(labels: Any, rows: Tensor) -> float:
+    if labels is None:
+        return 0
+    given = np.resize(labels.cpu() if isinstance(labels, Tensor) else labels, len(rows))
+    return float((as_logits(rows, len(rows)).argmax(1).cpu().numpy() == given).sum())
 
 
 def _spread(logits: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """`tropbench attack`"""
 
 import time
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -9,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tropbench.attacks import Altered, AttackResult, Facet, Method, PaperTau, Tau
+from tropbench.attacks import Altered, Facet, Method, PaperTau, Tau
 from tropbench.attacks.checks import require_settings
 from tropbench.attacks.selection import Selection
 from tropbench.attacks.statistics import interval, summarise
 from tropbench.commands.base import Context, Outcome
-from tropbench.commands.samples import save_pictures, save_samples
-from tropbench.commands.setup import ModelExperiment, load_setup
+from tropbench.commands.model_settings import ModelExperiment
+from tropbench.commands.samples import Samples, collecting, save_pictures
+from tropbench.commands.setup import Setup, load_setup
 from tropbench.errors import Inapplicable, require, require_positive, require_range
 from tropbench.execution.devices import batch_size
 from tropbench.models import AsymmetricTop, LinearTop, MaxoutTop
@@ -24,8 +26,8 @@ from tropbench.report.tables import Table, number, percent
 from tropbench.settings import Radius
 from tropbench.threat import NormName, norm_named
 
-MAX_PIXELS = 2**30
-"""In all the attacked images together: 4 GiB, and as much again for the results."""
+MAX_PIXELS = 2**33
+"""In all the attacked images together. Their file then has 64 GiB."""
 
 
 @dataclass(frozen=True)
@@ -80,35 +82,50 @@ def run(settings: Settings, context: Context) -> Outcome:
     fixed_target = settings.target if isinstance(settings.target, int) else None
     require_range("target", fixed_target or 0, 0, classes - 1)
     chosen, targets = _aimed(setup.first_correct(settings.n, fixed_target), settings, classes)
-    batch = batch_size(chosen.images, setup.victim.device)
-    rows = _own_rows(settings, len(chosen.labels), batch)
-    if rows.start >= len(chosen.labels):
+    batch = batch_size(len(chosen), chosen[:1].pixels, setup.victim.device)
+    rows = _own_rows(settings, len(chosen), batch)
+    if rows.start >= len(chosen):
         return Outcome(
             {}, [Table("attack", "No batch fell to this shard", ["Attacked"], [["0"]])], evidence=setup.evidence
         )
     chosen, targets = chosen[rows], None if targets is None else targets[rows]
 
-    began = time.perf_counter()
-    options = {key: getattr(settings, key) for key in ("gd", "norm", "eps", "bits", "kappa", "msp")}
-    result = setup.attack(chosen.images, chosen.labels, targets=targets, batch=batch, **options)
-    metrics = _metrics(result, chosen) | {"seconds": time.perf_counter() - began}
+    label, totals = norm_named(settings.norm).label, Counter[str]()
+    with collecting(context.folder, setup, norm_named(settings.norm)) as samples:
+        for part in chosen.parts(batch):
+            totals.update(
+                _attack(setup, settings, chosen[part], None if targets is None else targets[part], batch, samples)
+            )
+        figures = samples.save() if settings.shard is None else {}
+    metrics = _metrics(samples.columns(), chosen) | {
+        "reused": totals["reused"] / len(chosen),
+        "seconds": totals["seconds"],
+    }
     if isinstance(settings.gd, Altered):
-        metrics["tau_shrinks"] = int(result.events.sum())
-
-    columns = {"success_8bit": result.success_8bit, "passes": result.passes}
-    columns |= {} if targets is None else {"target": targets}
-    label, figures = norm_named(settings.norm).label, {}
-    if settings.shard is None:
-        figures = save_samples(context.folder, setup, chosen, result.images, result.distance, label, columns)
-        if settings.bits and 8 % settings.bits == 0:
-            save_pictures(context.folder / "adversarial", chosen, targets, result)
+        metrics["tau_shrinks"] = totals["events"]
     headlines = [
         Headline("Success rate", metrics["success_rate"], "share"),
         Headline(f"Mean {label}", metrics["mean_distance"]),
         Headline(f"Median {label}", metrics["median_distance"], may_be_infinite=True),
         Headline("Passes per image", metrics["passes"] / metrics["attacked"], "count"),
     ]
-    return Outcome(metrics, [_table(settings, metrics)], figures, chosen.caveat(classes), headlines, setup.evidence)
+    outcome = Outcome(metrics, [_table(settings, metrics)], figures, chosen.caveat(classes), headlines)
+    return setup.described(outcome, len(chosen.indices.unique()) + chosen.misclassified, chosen.clean_accuracy)
+
+
+def _attack(
+    setup: Setup, settings: Settings, chosen: Selection, targets: Tensor | None, batch: int, samples: Samples
+) -> dict[str, Any]:
+    """Attack as many images as fit in memory, and return what adds up over such parts."""
+    options = {key: getattr(settings, key) for key in ("gd", "norm", "eps", "bits", "kappa", "msp")}
+    began = time.perf_counter()
+    result = setup.attack(chosen.images, chosen.labels, targets=targets, batch=batch, **options)
+    seconds = time.perf_counter() - began
+    columns = {"success_8bit": result.success_8bit, "passes": result.passes}
+    samples.add(chosen, result.images, result.distance, columns | ({} if targets is None else {"target": targets}))
+    if settings.bits and 8 % settings.bits == 0 and settings.shard is None:
+        save_pictures(samples.folder / "adversarial", chosen, targets, result.images, result.success)
+    return {"seconds": seconds, "reused": result.reused * len(chosen), "events": int(result.events.sum())}
 
 
 def require_few_pixels(pixels: int) -> None:
@@ -118,7 +135,7 @@ def require_few_pixels(pixels: int) -> None:
 def _aimed(chosen: Selection, settings: Settings, classes: int) -> tuple[Selection, Tensor | None]:
     """One row per attack, and its target."""
     repeats = classes - 1 if settings.target == "all" else 1
-    require_few_pixels(repeats * chosen.images.numel())
+    require_few_pixels(repeats * chosen.pixels)
     if settings.target is None:
         return chosen, None
     if isinstance(settings.target, int):
@@ -139,19 +156,17 @@ def _own_rows(settings: Settings, count: int, size: int) -> slice:
     return slice(int(batches[0]), int(batches[-1]) + size) if len(batches) else slice(count, count)
 
 
-def _metrics(result: AttackResult, chosen: Selection) -> dict[str, Any]:
-    attacked, succeeded = len(result.l2), int(result.success.sum())
+def _metrics(columns: Mapping[str, Tensor], chosen: Selection) -> dict[str, Any]:
+    attacked, succeeded = len(chosen), int(columns["success"].sum())
     return {
         "attacked": attacked,
         "images": len(chosen.indices.unique()),
         "misclassified": chosen.misclassified,
-        "clean_accuracy": chosen.clean_accuracy,
         "succeeded": succeeded,
-        **summarise(result.distance.numpy(), result.l2.numpy()),
+        **summarise(columns["distance"].numpy(), columns["l2"].numpy()),
         "success_interval": interval(succeeded, attacked),
-        "success_rate_8bit": int(result.success_8bit.sum()) / attacked,
-        "passes": int(result.passes.sum()),
-        "reused": result.reused,
+        "success_rate_8bit": int(columns["success_8bit"].sum()) / attacked,
+        "passes": int(columns["passes"].sum()),
     }
 
 

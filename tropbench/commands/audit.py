@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from tropbench.attacks import AuditResult, Facet, Victim, audit
+from tropbench.attacks import Facet, Victim, audit
 from tropbench.attacks import hidden_gradients as hidden
 from tropbench.attacks.ensemble import require_effort
 from tropbench.attacks.selection import Selection
 from tropbench.attacks.statistics import interval, summarise
 from tropbench.commands.attack import require_few_pixels
 from tropbench.commands.base import Context, Outcome
-from tropbench.commands.samples import save_samples
-from tropbench.commands.setup import ModelExperiment, Setup, load_setup
+from tropbench.commands.model_settings import ModelExperiment
+from tropbench.commands.samples import collecting
+from tropbench.commands.setup import Setup, load_setup
 from tropbench.errors import require, require_positive, require_range
+from tropbench.execution.devices import batch_size
 from tropbench.models import LinearTop, NoTop
 from tropbench.report.figures import draw_robustness
 from tropbench.report.results import Headline
@@ -55,27 +57,36 @@ class Settings(ModelExperiment):
 
 
 def run(settings: Settings, context: Context) -> Outcome:
-    setup, label = load_setup(settings, context), norm_named(settings.norm).label
-    test = setup.dataset.test.subset(slice(settings.n))
-    require_few_pixels(test.pixels.numel())
-    images, twin = test.images(), _twin(settings, setup, context)
-    options: dict[str, Any] = setup.search_options() | {"effort": settings.effort, "twin": twin}
-    result = audit(setup.victim, images, test.labels, settings.norm, settings.eps, **options)
-    right = ~result.misclassified
+    setup, norm = load_setup(settings, context), norm_named(settings.norm)
+    chosen, label = Selection(setup.dataset.test, torch.arange(min(settings.n, len(setup.dataset.test)))), norm.label
+    require_few_pixels(chosen.pixels)
+    options: dict[str, Any] = setup.search_options() | {
+        "effort": settings.effort,
+        "twin": _twin(settings, setup, context),
+    }
+    flat, names = [], {_BEST: "distance"}
+    with collecting(context.folder, setup, norm) as samples:
+        for rows in chosen.parts(batch_size(len(chosen), chosen[:1].pixels, setup.victim.device)):
+            part = chosen[rows]
+            result = audit(setup.victim, part.images, part.labels, settings.norm, settings.eps, **options)
+            samples.add(part, result.images, result.distance, result.attacks)
+            flat.append(result.flat)
+            names |= {name: name for name in result.attacks}
+        figures, columns = samples.save(), samples.columns()
 
-    distances = {name: own[right].numpy() for name, own in ({_BEST: result.distance} | result.attacks).items()}
-    l2 = L2.size((result.images - images).flatten(1)).where(result.success, torch.inf)[right].numpy()
-    metrics = _metrics(settings, result, distances, l2)
-    everything = Selection(torch.arange(len(test)), images, test.labels, 0)
-    figures = save_samples(context.folder, setup, everything, result.images, result.distance, label, result.attacks)
+    right = columns["distance"] > 0
+    distances = {name: columns[column][right].numpy() for name, column in names.items()}
+    own = {name: each for name, each in distances.items() if name != _BEST}
+    findings = hidden.findings(own, torch.cat(flat)[right].numpy(), settings.eps is not None)
+    metrics = _metrics(settings, len(chosen), findings, distances, columns["l2"][right].numpy())
     headlines = [Headline("Clean accuracy", metrics["clean_accuracy"], "share")]
     sentences = [
-        result.verdict,
-        replace(everything[right], misclassified=int((~right).sum())).caveat(setup.dataset.classes),
+        metrics["verdict"],
+        replace(chosen[right], misclassified=metrics["misclassified"]).caveat(setup.dataset.classes),
     ]
     if settings.eps is None:
-        reach = max(*settings.reported_radii, 1.3 * result.distance.nan_to_num(posinf=0).quantile(0.98).item())
-        draw_robustness(context.folder / "robustness.png", distances, len(test), reach, label)
+        reach = max(*settings.reported_radii, 1.3 * columns["distance"].nan_to_num(posinf=0).quantile(0.98).item())
+        draw_robustness(context.folder / "robustness.png", distances, len(chosen), reach, label)
         figures = {
             "robustness.png": "The share of images that stay correctly classified, against the radius."
         } | figures
@@ -85,7 +96,8 @@ def run(settings: Settings, context: Context) -> Outcome:
         where = f"at {at['radius']:.4g}" if settings.eps is None else "accuracy"
         headlines.append(Headline(f"Robust {where}", at["accuracy"], "share"))
     tables = [_robust_table(settings, metrics, label), _attacks_table(metrics, label), _tests_table(metrics)]
-    return Outcome(metrics, tables, figures, " ".join(sentences).strip(), headlines, setup.evidence)
+    outcome = Outcome(metrics, tables, figures, " ".join(sentences).strip(), headlines)
+    return setup.described(outcome, len(chosen), metrics["clean_accuracy"])
 
 
 def _twin(settings: Settings, setup: Setup, context: Context) -> Victim | None:
@@ -99,10 +111,10 @@ def _twin(settings: Settings, setup: Setup, context: Context) -> Victim | None:
 
 
 def _metrics(
-    settings: Settings, result: AuditResult, distances: Mapping[str, np.ndarray], l2: np.ndarray
+    settings: Settings, images: int, findings: list[hidden.Finding], distances: Mapping[str, np.ndarray], l2: np.ndarray
 ) -> dict[str, Any]:
     """`distances` and `l2` are those of the images that the model gets right."""
-    images, best = len(result.distance), distances[_BEST]
+    best = distances[_BEST]
     standing = {radius: int((best > np.float32(radius)).sum()) for radius in settings.reported_radii}
     return {
         "images": images,
@@ -119,8 +131,8 @@ def _metrics(
             for name, own in distances.items()
         },
         "eps": settings.eps,
-        "hidden_gradients": list(map(asdict, result.findings)),
-        "verdict": result.verdict,
+        "hidden_gradients": list(map(asdict, findings)),
+        "verdict": hidden.verdict(findings),
     }
 
 

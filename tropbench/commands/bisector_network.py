@@ -17,16 +17,17 @@ from tropbench.errors import require, require_range
 from tropbench.geometry import Bisector, upper_bound
 from tropbench.geometry.distance import tropical_distance
 from tropbench.geometry.fermat_weber import fermat_weber_point, summed_distance
-from tropbench.models import Classifier, Custom
+from tropbench.models import Classifier, Custom, TropicalLayer
 from tropbench.report.bisector_plots import draw_distances
 from tropbench.report.results import Headline
 from tropbench.report.tables import DASH, Table, number
 from tropbench.store import Evidence, code_digests, file_digest
 from tropbench.training import Checkpoint, load_checkpoint
-from tropbench.training.checkpoints import read_header, require_named_code
+from tropbench.training.checkpoints import is_checkpoint, read_header, require_named_code
 
 MAX_CLASSES = 1000
 MAX_FEATURES_PER_PROGRAM = 2_000_000
+_FIGURES = {"distances.png": "The tropical distance between the weights of each pair of classes"}
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,15 @@ class Fit:
 
 
 def run(path: Path, factory: str | None, per_class: int, seed: int, context: Context) -> Outcome:
+    if not is_checkpoint(path):
+        return _of_weights(path, factory, context)
     checkpoint = _load(path, factory)
     require(
         all(each.isfinite().all() for each in checkpoint.model.parameters()), f"{path} has weights that are not finite"
     )
     classifier, dataset = _read(checkpoint.model, checkpoint), checkpoint.blueprint.data.load()
     weights, read = _weights(classifier), _evidence(checkpoint, dataset)
-    require(len(weights) <= MAX_CLASSES, f"checkpoint has {len(weights):,} classes; the limit is {MAX_CLASSES:,}")
+    _require_few(weights)
     dim = weights.shape[1]
     require_range(f"per_class, with {dim:,} features,", per_class, 1, MAX_FEATURES_PER_PROGRAM // dim)
     initial = _weights(_read(checkpoint.blueprint.build(checkpoint.shape, checkpoint.classes), checkpoint))
@@ -71,10 +74,7 @@ def run(path: Path, factory: str | None, per_class: int, seed: int, context: Con
         centres = initial[label], weights[label], fermat_weber_point(features)
         fits.append(Fit(label, len(features), *(summed_distance(features, centre) for centre in centres)))
         context.progress("Fermat-Weber points", label + 1, len(weights))
-    distances = np.array([tropical_distance(weights, weight) for weight in weights])
-    pairs = [_pair(weights, distances, classes) for classes in combinations(range(len(weights)), 2)]
-    pairs.sort(key=lambda pair: pair.distance)
-    draw_distances(context.folder / "distances.png", distances)
+    pairs = _pairs(weights, context)
 
     optimum = sum(fit.optimum for fit in fits)
     ratio = sum(fit.trained for fit in fits) / optimum if optimum else math.nan
@@ -88,7 +88,7 @@ def run(path: Path, factory: str | None, per_class: int, seed: int, context: Con
     return Outcome(
         metrics,
         [_pair_table(pairs, dim), _fit_table(fits)],
-        {"distances.png": "The tropical distance between the weights of each pair of classes"},
+        _FIGURES,
         f"Classes {pairs[0].classes} are closest: "
         f"their logits differ by at most {classifier.scale * pairs[0].distance:.3f}. "
         f"The summed distance to the weights is {number(ratio)} times that to Fermat-Weber points.",
@@ -97,7 +97,38 @@ def run(path: Path, factory: str | None, per_class: int, seed: int, context: Con
     )
 
 
+def _of_weights(path: Path, factory: str | None, context: Context) -> Outcome:
+    """A user's own file names no data, so there are no features to fit, and the last tropical layer is taken."""
+    require(
+        factory, f"{path} is not one of tropbench's checkpoints: to read it as weights, add factory=module:function"
+    )
+    model = Custom(factory or "", path).made((1, 28, 28), 10)
+    layers = [layer for layer in model.modules() if isinstance(layer, TropicalLayer)]
+    require(layers, f"{factory} has no TropicalLayer, and bisectors need one")
+    weights = layers[-1].weight.detach().double().numpy()
+    require(np.isfinite(weights).all(), f"{path} has weights that are not finite")
+    _require_few(weights)
+    pairs, dim = _pairs(weights, context), weights.shape[1]
+    metrics = {"dim": dim, "bound": upper_bound(dim), "pairs": [asdict(pair) for pair in pairs]}
+    summary, headlines = f"Classes {pairs[0].classes} are closest.", [Headline("Least distance", pairs[0].distance)]
+    return Outcome(metrics, [_pair_table(pairs, dim)], _FIGURES, summary, headlines, evidence(path, factory))
+
+
+def _require_few(weights: np.ndarray) -> None:
+    require(len(weights) <= MAX_CLASSES, f"checkpoint has {len(weights):,} classes; the limit is {MAX_CLASSES:,}")
+
+
+def _pairs(weights: np.ndarray, context: Context) -> list[Pair]:
+    """Closest first. Their picture is drawn too."""
+    distances = np.array([tropical_distance(weights, weight) for weight in weights])
+    draw_distances(context.folder / "distances.png", distances)
+    pairs = (_pair(weights, distances, classes) for classes in combinations(range(len(weights)), 2))
+    return sorted(pairs, key=lambda pair: pair.distance)
+
+
 def evidence(path: Path, factory: str | None) -> Evidence:
+    if not is_checkpoint(path):
+        return {"checkpoint": file_digest(path)} | code_digests(Custom(factory or "").modules())
     checkpoint = _load(path, factory)
     return _evidence(checkpoint, checkpoint.blueprint.data.load())
 
@@ -113,9 +144,9 @@ def _load(path: Path, factory: str | None) -> Checkpoint:
     if factory is None:
         return load_checkpoint(path)
     require(isinstance(stored, Custom), f"factory is for custom models, but {path} holds a {stored.name}")
-    custom = Custom(factory)
-    checkpoint = load_checkpoint(path, custom)
-    return replace(checkpoint, blueprint=replace(checkpoint.blueprint, model=custom))
+    assert isinstance(stored, Custom)
+    checkpoint = load_checkpoint(path, Custom(factory))
+    return replace(checkpoint, blueprint=replace(checkpoint.blueprint, model=stored.with_code_of(Custom(factory))))
 
 
 def _read(model: nn.Module, checkpoint: Checkpoint) -> Classifier:

@@ -4,29 +4,32 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor, nn
 
 from tropbench.attacks import Facet, Method, Plain, Victim
 from tropbench.commands import detect_pictures as pictures
-from tropbench.commands.attack import MAX_PIXELS
 from tropbench.commands.base import Context, Outcome
-from tropbench.commands.setup import ModelExperiment, Setup, load_setup
+from tropbench.commands.model_settings import ModelExperiment
+from tropbench.commands.setup import Setup, load_setup
 from tropbench.data import Mnist
+from tropbench.data.folders import read_pictures
 from tropbench.data.formats import read_images
 from tropbench.detectors import All, Detector, Evasion, lineup, load_detector
 from tropbench.detectors.fitted import FALSE_POSITIVE_RATE, require_calibration
 from tropbench.detectors.protocol import Evaluation, Protocol
 from tropbench.detectors.sets import CleanCounts
 from tropbench.errors import require, require_range
-from tropbench.models import LinearTop, WideCnn
+from tropbench.models import LinearTop, WideCnn, accuracy
 from tropbench.report.detection_tables import detection_tables
 from tropbench.report.results import Headline
 from tropbench.report.tables import Table, number, percent, write_csv
 from tropbench.topology import RHO, Network, require_rho
 
 FITTED = "detector.npz"
+MAX_PIXELS = 2**28
+"""In all the attacked images, which are held in memory beside their controls."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,8 @@ class Settings(ModelExperiment):
 
     def input_files(self) -> dict[str, Path | None]:
         images, fitted = self.images, self.fitted
-        if images and images.is_dir():
+        if images and (images / "adversarial.npz").exists():
             images /= "adversarial.npz"
-            require(images.exists(), f"images {self.images} is no attack's run folder: it has no adversarial.npz")
         return super().input_files() | {
             "images": images,
             "fitted": fitted / FITTED if fitted and fitted.is_dir() else fitted,
@@ -77,10 +79,18 @@ class Settings(ModelExperiment):
 
 
 def run(settings: Settings, context: Context) -> Outcome:
-    own = read_images(path) if (path := settings.input_files()["images"]) else None
-    setup = load_setup(settings, context, vet=_require_readable)
-    outcome = _evaluate(settings, setup, context) if own is None else _judge(settings, setup, own, context)
-    return replace(outcome, evidence=setup.evidence)
+    path = settings.input_files()["images"]
+    own = read_images(path) if path and not path.is_dir() else None
+    setup, files = load_setup(settings, context, vet=_require_readable), []
+    if path and path.is_dir():
+        found, passed_over = read_pictures(
+            path, replace(settings.data.framing, channels=3 if setup.dataset.shape[0] == 3 else None)
+        )
+        own, files = {"images": found[:] / 255}, found.sources.tolist()
+        setup = replace(setup, dataset=replace(setup.dataset, passed_over=(*setup.dataset.passed_over, *passed_over)))
+    outcome = _evaluate(settings, setup, context) if own is None else _judge(settings, setup, own, files, context)
+    sample = setup.dataset.test.subset(slice(settings.clean.test))
+    return setup.described(outcome, len(sample), accuracy(setup.model, sample))
 
 
 def _require_readable(model: nn.Module, images: Tensor) -> None:
@@ -104,8 +114,8 @@ def _protocol(settings: Settings, setup: Setup) -> Protocol:
 
 def _evaluate(settings: Settings, setup: Setup, context: Context) -> Outcome:
     protocol, folder = _protocol(settings, setup), context.folder
-    pixels = len(settings.kappa) * (setup.dataset.classes - 1) * protocol.chosen.images.numel()
-    require(4 * pixels <= MAX_PIXELS, f"these attacks hold {pixels:,} pixels, over {MAX_PIXELS // 4:,}: lower n")
+    pixels = len(settings.kappa) * (setup.dataset.classes - 1) * protocol.chosen.pixels
+    require(pixels <= MAX_PIXELS, f"these attacks hold {pixels:,} pixels, over {MAX_PIXELS:,}: lower n")
     evaluation = protocol.evaluate(lineup(settings.detector), settings.gd, settings.kappa)
     clean, fitted, scored = evaluation.clean, evaluation.fitted, evaluation.scored
     fitted[0].save(folder / FITTED)
@@ -149,7 +159,7 @@ def _save_scores(folder: Path, evaluation: Evaluation) -> None:
     write_csv(folder / "samples.csv", header, rows)
 
 
-def _judge(settings: Settings, setup: Setup, own: dict[str, Tensor], context: Context) -> Outcome:
+def _judge(settings: Settings, setup: Setup, own: dict[str, Tensor], files: list[str], context: Context) -> Outcome:
     images = own["images"]
     shape, expected = tuple(images.shape[1:]), setup.dataset.shape
     require(shape == expected, f"images {settings.images} have shape {shape}, but the model takes {expected}")
@@ -161,8 +171,14 @@ def _judge(settings: Settings, setup: Setup, own: dict[str, Tensor], context: Co
     scores = fitted.score(images, context.progress)
     flags, predictions = scores > fitted.threshold, setup.victim.logits(images).argmax(1)
     verdicts = ["adversarial" if flag else "clean" for flag in flags]
-    rows = zip(range(len(images)), predictions.tolist(), scores.tolist(), flags.tolist(), verdicts, strict=True)
-    write_csv(context.folder / "samples.csv", ["index", "prediction", "score", "flagged", "verdict"], rows)
+    columns: dict[str, Any] = {
+        "index": range(len(images)),
+        "prediction": predictions.tolist(),
+        "score": scores.tolist(),
+    }
+    columns |= {"flagged": flags.tolist(), "verdict": verdicts} | ({"source": files} if files else {})
+    columns["prediction_name"] = [setup.dataset.class_names[each] for each in columns["prediction"]]
+    write_csv(context.folder / "samples.csv", list(columns), zip(*columns.values(), strict=True))
 
     name, share = fitted.detector.name, float(flags.mean())
     metrics = {"detector": name, "threshold": fitted.threshold, "images": len(images), "flagged": int(flags.sum())}

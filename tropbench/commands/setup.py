@@ -1,77 +1,31 @@
-"""The model and the data that a command works on, and the settings that choose them."""
+"""The model and the data that a command works on."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor, nn
 
 from tropbench.attacks import AttackResult, Victim, attack
 from tropbench.attacks.selection import Selection
-from tropbench.commands.base import Context, Experiment
+from tropbench.commands.base import Context, Outcome
+from tropbench.commands.loading import find
+from tropbench.commands.model_settings import ModelExperiment
 from tropbench.data import Dataset
 from tropbench.data.dataset import digest_of
-from tropbench.errors import Inapplicable, require
 from tropbench.execution.devices import device_named
 from tropbench.files import require_writable
-from tropbench.models import Custom, NoTop
+from tropbench.models import NoTop
 from tropbench.models.inference import require_classifier
 from tropbench.progress import Progress
-from tropbench.settings import Choice, as_dict
+from tropbench.report.tables import percent
+from tropbench.settings import Choice
 from tropbench.store import Evidence, code_digests, file_digest
-from tropbench.training import Blueprint, Checkpoint, Standard, load_checkpoint, stored_checkpoint, trained
-from tropbench.training.checkpoints import answers, read_header, require_named_code
+from tropbench.training import Checkpoint, trained
+from tropbench.training.checkpoints import answers
 
-_TRAINING_GROUPS = ("train", "objective")
-
-
-@dataclass(frozen=True)
-class ModelExperiment(Experiment, Blueprint):
-    checkpoint: Path | None = None
-    device: str = "auto"
-    store: Path = Path("outputs/store")
-
-    @property
-    def blueprint(self) -> Blueprint:
-        return Blueprint(**{field.name: getattr(self, field.name) for field in fields(Blueprint)})
-
-    @property
-    def names(self) -> str:
-        objective = "" if isinstance(self.objective, Standard) else f" objective={self.objective.name}"
-        return f"model={self.model.name} top={self.top.name} data={self.data.name}{objective}"
-
-    @property
-    def needs_training(self) -> bool:
-        """A whole custom classifier that came with its weights is taken as it is."""
-        return not (isinstance(self.model, Custom) and self.model.weights and isinstance(self.top, NoTop))
-
-    def resolved(self, given: Collection[str]) -> Self:
-        """A checkpoint brings its own model, top, training and, unless the user names other data, its data."""
-        settings = replace(self, store=self.store.absolute())
-        if not self.checkpoint:
-            is_idle = isinstance(self.top, NoTop) and "top.features" in given and self.top.features
-            require(not is_idle, "top.features is the width of a top, and top=none has none")
-            return settings
-        require("model.weights" not in given, "checkpoint and model.weights both give the weights: drop one")
-        stored = read_header(self.checkpoint).blueprint
-        for key in given:
-            group, _, field = key.partition(".")
-            if group in ("model", "top", *_TRAINING_GROUPS):
-                asked, found = (as_dict(getattr(side, group)).get(field or "name") for side in (self, stored))
-                require(asked == found, f"{key}={asked} contradicts checkpoint {self.checkpoint}, which has {found}")
-        require_named_code(self.checkpoint, stored.model, isinstance(self.model, Custom))
-        model = self.model if isinstance(self.model, Custom) else stored.model
-        data = self.data if any(key.partition(".")[0] == "data" for key in given) else stored.data
-        return replace(settings, model=model, top=stored.top, train=stored.train, objective=stored.objective, data=data)
-
-    def input_files(self) -> dict[str, Path | None]:
-        return {"checkpoint": self.checkpoint, "model.weights": getattr(self.model, "weights", None)}
-
-    def evidence(self) -> Evidence:
-        dataset = self.data.load()
-        return _evidence(self, dataset, _existing(self, dataset)[0])
+_PASSED_OVER_SHOWN, _ANSWERS_KEPT = 3, 20
 
 
 @dataclass(frozen=True)
@@ -81,6 +35,8 @@ class Setup:
     dataset: Dataset
     checkpoint: Checkpoint | None
     """None for a custom classifier that came with its weights."""
+    is_labelled: bool
+    """Otherwise the labels are the model's own predictions."""
     evidence: Evidence
     progress: Progress
 
@@ -96,6 +52,36 @@ class Setup:
         require_writable(self.settings.store / "attacks", "store")
         return {"seed": self.settings.seed, "store": self.settings.store / "attacks", "progress": self.progress}
 
+    def described(self, outcome: Outcome, images: int, clean_accuracy: float) -> Outcome:
+        """The outcome with what was evaluated, in its metrics and in a sentence."""
+        settings, dataset = self.settings, self.dataset
+        top = "" if isinstance(settings.top, NoTop) else f" under a {settings.top.name} top"
+        facts: dict[str, Any] = {
+            "model": settings.model.label() + top,
+            "data": str(getattr(settings.data, "path", settings.data.name)),
+            "trained_by_tropbench": self.checkpoint is not None,
+            "input_scaling": settings.model.scaling(),
+            "shape": dataset.shape,
+            "images": images,
+            "test_images": len(dataset.test),
+            "clean_accuracy": clean_accuracy if self.is_labelled else None,
+            "class_names": dataset.class_names,
+            "passed_over": dataset.passed_over,
+        }
+        origin = "trained by tropbench" if self.checkpoint else "with the weights that it came with"
+        accuracy = f"clean accuracy {percent(clean_accuracy)}" if self.is_labelled else "labelled by the model itself"
+        sentence = (
+            f"Evaluated {facts['model']}, {origin}, on {images:,} {'held-out ' * dataset.is_held_out}images "
+            f"of {facts['data']} ({'×'.join(map(str, dataset.shape))}; {facts['input_scaling']}): {accuracy}."
+        )
+        if skipped := dataset.passed_over:
+            shown = ", ".join(skipped[:_PASSED_OVER_SHOWN]) + ", …" * (len(skipped) > _PASSED_OVER_SHOWN)
+            sentence += f" Passed over {len(skipped):,} files or folders that hold no picture of a class: {shown}."
+        metrics = {**outcome.metrics, "clean_accuracy": facts["clean_accuracy"], "evaluated": facts}
+        return replace(
+            outcome, metrics=metrics, summary=f"{outcome.summary}\n{sentence}".strip(), evidence=self.evidence
+        )
+
     def first_correct(self, n: int, leave_out: int | None = None) -> Selection:
         return Selection.first_correct(self.victim, self.dataset.test, n, leave_out)
 
@@ -104,48 +90,32 @@ def load_setup(
     settings: ModelExperiment, context: Context, vet: Callable[[nn.Module, Tensor], object] | None = Victim
 ) -> Setup:
     """Find or train the model. `vet(model, images)` may refuse it before it is trained."""
-    device, dataset = device_named(settings.device), settings.data.load()
-    sample = dataset.test.images(slice(8))
-    model, checkpoint = _existing(settings, dataset)
+    device, found = device_named(settings.device), find(settings)
+    dataset, model, checkpoint = found.dataset, found.model, found.checkpoint
     if model is None:
         require_writable(settings.store, "store")
-        untrained = settings.build(dataset.shape, dataset.classes)
+        untrained, sample = settings.build(dataset.shape, dataset.classes), dataset.test.images(slice(8))
         require_classifier(untrained, sample, dataset.classes)
         if vet:
             vet(untrained, sample)
         context.say(f"No checkpoint for model={settings.model.name} top={settings.top.name} yet: training it.")
         checkpoint = trained(settings.blueprint, dataset, settings.store, device, context.progress)
         model = checkpoint.model
-    require_classifier(model.to(device).eval(), sample, dataset.classes)
-    return Setup(settings, model, dataset, checkpoint, _evidence(settings, dataset, model), context.progress)
+    evidence = _evidence(settings, dataset, model.to(device).eval())
+    return Setup(settings, model, dataset, checkpoint, found.is_labelled, evidence, context.progress)
 
 
-def _existing(settings: ModelExperiment, dataset: Dataset) -> tuple[nn.Module | None, Checkpoint | None]:
-    """The model, unless it has yet to be trained, and its checkpoint."""
-    checkpoint: Checkpoint | None
-    if settings.checkpoint:
-        checkpoint = load_checkpoint(
-            settings.checkpoint, settings.model if isinstance(settings.model, Custom) else None
-        )
-        require(
-            checkpoint.shape == dataset.shape,
-            f"checkpoint {checkpoint.path} takes images of {checkpoint.shape}, but the data's are {dataset.shape}",
-        )
-    elif settings.needs_training:
-        checkpoint = stored_checkpoint(settings.blueprint, dataset, settings.store)
-    elif not isinstance(settings.objective, Standard):
-        raise Inapplicable("objective has no effect on weights that are used as they are: train, then pass checkpoint=")
-    else:
-        return settings.build(dataset.shape, dataset.classes), None
-    return checkpoint.model if checkpoint else None, checkpoint
+def present_evidence(settings: ModelExperiment) -> Evidence:
+    found = find(settings)
+    return _evidence(settings, found.dataset, found.model)
 
 
 def _evidence(settings: ModelExperiment, dataset: Dataset, model: nn.Module | None) -> Evidence:
     modules = [name for value in vars(settings).values() if isinstance(value, Choice) for name in value.modules()]
     evidence: dict[str, Any] = {key: file_digest(path, key) for key, path in settings.input_files().items() if path}
     evidence |= code_digests(modules)
-    evidence["the data"] = digest_of(dataset.test.pixels, dataset.test.labels) + dataset.digest
+    evidence["the data"] = dataset.test.stamp()
     if model is not None:
         evidence["the model's weights"] = digest_of(*model.parameters(), *model.buffers())
-        evidence["the model's answers"] = answers(model, dataset.shape)
+        evidence["the model's answers"] = [row[:_ANSWERS_KEPT] for row in answers(model, dataset.shape)]
     return evidence

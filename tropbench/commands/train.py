@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass
 
 from tropbench.commands.base import Context, Outcome
-from tropbench.commands.setup import ModelExperiment, load_setup
+from tropbench.commands.model_settings import ModelExperiment
+from tropbench.commands.setup import load_setup
 from tropbench.models import accuracy
 from tropbench.report.figures import draw_learning_curve
 from tropbench.report.results import Headline
@@ -12,9 +13,7 @@ from tropbench.report.tables import Table, percent, write_csv
 
 @dataclass(frozen=True)
 class Settings(ModelExperiment):
-    @property
-    def needs_training(self) -> bool:
-        return True
+    always_trains = True
 
 
 def run(settings: Settings, context: Context) -> Outcome:
@@ -34,11 +33,11 @@ def run(settings: Settings, context: Context) -> Outcome:
         cells["Validation accuracy under PGD"] = percent(kept.robust_accuracy)
         note = "PGD is a weak attack, and its figure chose the epoch. Use audit for a robust accuracy to report."
     table = Table("train", "Training", list(cells), [list(cells.values())], note)
-    return Outcome(
+    outcome = Outcome(
         {"test_accuracy": test_accuracy, "history": history, "checkpoint": str(setup.checkpoint.path)},
         [table],
         {"learning_curve.png": "The learning curve. Dotted lines mark cuts of the learning rate."},
         f"Checkpoint: {setup.checkpoint.path}",
         [Headline("Test accuracy", test_accuracy, "share"), Headline("Epochs", len(history), "count")],
-        setup.evidence,
     )
+    return setup.described(outcome, len(setup.dataset.test), test_accuracy)

@@ -1,15 +1,18 @@
 """The options of `data=`."""
 
 import socket
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from filelock import FileLock
 
-from tropbench.data.dataset import Dataset, Split, as_dataset, as_split
+from tropbench.data.classes import Classes, in_given_order
+from tropbench.data.dataset import Dataset, as_dataset, as_split
 from tropbench.data.formats import read_dataset
+from tropbench.data.pictures import Framing
 from tropbench.errors import InputError, first_line, require
 from tropbench.settings import Choice
 
@@ -17,9 +20,29 @@ _DOWNLOAD_PATIENCE_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Data(Choice):
-    def load(self) -> Dataset:
+class Data(Choice, Framing):
+    classes: Classes = field(default=None, kw_only=True)
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(size=self.size, crop=self.crop, resample=self.resample, channels=self.channels)
+
+    def read(self) -> Dataset:
+        """As the files have it."""
         raise NotImplementedError
+
+    def load(self) -> Dataset:
+        return self.prepared(self.read(), for_training=True)
+
+    def prepared(self, dataset: Dataset, for_training: bool) -> Dataset:
+        """Where the files name no test set, some images are held out `for_training`, and otherwise all are tested."""
+        dataset = in_given_order(self.divided(dataset) if for_training else dataset, self.classes)
+        return replace(
+            dataset, train=dataset.train.framed(self.framing), test=dataset.test.mixed().framed(self.framing)
+        )
+
+    def divided(self, dataset: Dataset) -> Dataset:
+        return dataset.divided()
 
 
 @dataclass(frozen=True)
@@ -28,21 +51,27 @@ class Mnist(Data):
 
     name = "mnist"
 
-    def load(self) -> Dataset:
-        return read_dataset(Path(__file__).parent / "mnist")
+    def read(self) -> Dataset:
+        return read_dataset(Path(__file__).parent / "mnist", self.framing)
 
 
 @dataclass(frozen=True)
 class Files(Data):
     name = "files"
     path: Path | None = None
+    split: Literal["content", "place"] = "content"
+    """What decides which images are held out. Checkpoints of 0.2.0 bring `place`."""
 
     def __post_init__(self) -> None:
-        require(self.path, "path is needed with data=files: an .npz file, or a folder of IDX files or images")
+        super().__post_init__()
+        require(self.path, "path is needed with data=files: an .npz file, or a folder of pictures or of data files")
 
-    def load(self) -> Dataset:
+    def read(self) -> Dataset:
         assert self.path
-        return read_dataset(self.path)
+        return read_dataset(Path(self.path), self.framing)
+
+    def divided(self, dataset: Dataset) -> Dataset:
+        return dataset.divided(by_place=self.split == "place")
 
 
 @dataclass(frozen=True)
@@ -52,18 +81,21 @@ class _Downloaded(Data):
     torchvision_name: ClassVar[str]
     files: ClassVar[str]
     """What a machine without a network needs, relative to `cache`."""
+    labels: ClassVar[str] = "targets"
 
     cache: Path = Path("~/.cache/tropbench")
 
-    def load(self) -> Dataset:
+    def read(self) -> Dataset:
         cache = self.cache.expanduser()
+        with suppress(OSError, RuntimeError):  # The files may be there, in a folder that cannot be written to.
+            return self._dataset(cache, download=False)
         usual_timeout = socket.getdefaulttimeout()
         # torchvision sets no timeout, and a cluster's firewall may never answer.
         socket.setdefaulttimeout(_DOWNLOAD_PATIENCE_SECONDS)
         try:
             cache.mkdir(parents=True, exist_ok=True)
             with FileLock(cache / f"{self.name}.lock"):
-                return as_dataset(self._split(cache, train=True), self._split(cache, train=False))
+                return self._dataset(cache, download=True)
         except (OSError, RuntimeError) as error:
             raise InputError(
                 f"cannot get {self.name} ({first_line(error).rstrip(':')}): offline, put {self.files} under {cache}"
@@ -71,14 +103,16 @@ class _Downloaded(Data):
         finally:
             socket.setdefaulttimeout(usual_timeout)
 
-    def _split(self, cache: Path, train: bool) -> Split:
-        loaded = self._fetch(cache, train=train)
-        return as_split(np.asarray(loaded.data), np.asarray(loaded.targets))
-
-    def _fetch(self, cache: Path, **which: Any) -> Any:
+    def _dataset(self, cache: Path, download: bool) -> Dataset:
         import torchvision  # Takes seconds, which the bundled data should not pay.
 
-        return getattr(torchvision.datasets, self.torchvision_name)(cache, download=True, **which)
+        kind = getattr(torchvision.datasets, self.torchvision_name)
+        parts = [kind(cache, download=download, **self._part(train)) for train in (True, False)]
+        train, test = (as_split(np.asarray(part.data), np.asarray(getattr(part, self.labels))) for part in parts)
+        return as_dataset(train, test, getattr(parts[0], "classes", None))
+
+    def _part(self, train: bool) -> dict[str, Any]:
+        return {"train": train}
 
 
 _IDX_FILES = "{train,t10k}-{images-idx3,labels-idx1}-ubyte (four files, unpacked)"
@@ -106,11 +140,18 @@ class Cifar10(_Downloaded):
 
 
 @dataclass(frozen=True)
+class Cifar100(_Downloaded):
+    name = "cifar100"
+    torchvision_name = "CIFAR100"
+    files = "cifar-100-python.tar.gz"
+
+
+@dataclass(frozen=True)
 class Svhn(_Downloaded):
     name = "svhn"
     torchvision_name = "SVHN"
     files = "train_32x32.mat and test_32x32.mat"
+    labels = "labels"
 
-    def _split(self, cache: Path, train: bool) -> Split:
-        loaded = self._fetch(cache, split="train" if train else "test")
-        return as_split(loaded.data, loaded.labels)
+    def _part(self, train: bool) -> dict[str, Any]:
+        return {"split": "train" if train else "test"}

@@ -55,7 +55,7 @@ def evade(
 
     `attack` stands in for `attacks.attack` on this model, as one that keeps its work in a store does.
     """
-    victim = model if isinstance(model, Victim) else Victim(model, originals)
+    victim = Victim.of(model, originals, labels)
     search = _Search(fitted, victim, originals, labels, torch.Generator().manual_seed(seed))
     logits = victim.logits(clean)
     classes, distances = logits.argmax(1), torch.cdist(originals.flatten(1), clean.flatten(1))

@@ -1,7 +1,6 @@
 """Which device to compute on, and how many images it takes at once."""
 
 import torch
-from torch import Tensor
 
 from tropbench.errors import InputError, require
 
@@ -25,11 +24,11 @@ def device_named(name: str) -> torch.device:
     return device
 
 
-def batch_size(images: Tensor, device: torch.device) -> int:
+def batch_size(count: int, pixels: int, device: torch.device) -> int:
     """Searches, stored work and shards all divide the images at multiples of this."""
     # Large batches spread the cost of each step's Python; small ones give a small job work for every core.
-    most = 250 if len(images) >= 1000 else 100
-    return max(1, min(most, 2**20 // images[0].numel())) * (1 if device.type == "cpu" else 10)
+    most = 250 if count >= 1000 else 100
+    return max(1, min(most, 2**20 // pixels)) * (1 if device.type == "cpu" else 10)
 
 
 def rows_per_pass(bytes_each: int, device: torch.device) -> int:

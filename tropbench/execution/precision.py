@@ -1,5 +1,6 @@
 """Strict float32, whatever shortcuts torch or the user has switched on."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -11,7 +12,7 @@ _REDUCED = ("tf32", "bf16")
 
 @contextmanager
 def strict_float32() -> Iterator[None]:
-    """Without TF32, which cuDNN uses by default, and without autocast. Every setting is put back afterwards."""
+    """Without TF32, which cuDNN uses by default, autocast and torch.compile. All is put back afterwards."""
     backends: Any = torch.backends
     operations = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     operations += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
@@ -38,6 +39,8 @@ def strict_float32() -> Iterator[None]:
                 operation.fp32_precision = "ieee"
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
             undo.enter_context(torch.autocast(device, enabled=False))
+        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and importing it takes a second.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tropbench.models.bases import LeNet5, Model, ModifiedLeNet5, ResNet18, SmallCnn, Standardise, WideCnn
 from tropbench.models.classifier import Classifier
-from tropbench.models.custom import Custom
+from tropbench.models.custom import Custom, Timm
 from tropbench.models.inference import accuracy, logits_of
 from tropbench.models.tops import (
     AsymmetricTop,
@@ -35,6 +35,7 @@ __all__ = [
     "ResNet18",
     "SmallCnn",
     "Standardise",
+    "Timm",
     "Top",
     "TropicalLayer",
     "TropicalTop",

@@ -1,7 +1,9 @@
 """The networks below the top layer: the options of `model=`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +45,23 @@ class Model(Choice):
         """A fresh classifier for images of this (channels, height, width)."""
         raise NotImplementedError
 
+    def is_trained(self, shape: Shape, classes: int, accuracy: Callable[[nn.Module], float]) -> bool:
+        """Whether it brings trained weights, as a whole classifier."""
+        return False
+
+    def framing(self) -> dict[str, Any]:
+        """The keys under `data` that it expects."""
+        return {}
+
+    def files(self) -> dict[str, Path | None]:
+        return {}
+
+    def label(self) -> str:
+        return self.name
+
+    def scaling(self) -> str:
+        return "pixels in [0, 1]" + ", standardised inside the model" * getattr(self, "standardise", False)
+
 
 @dataclass(frozen=True)
 class _Chain(Model):
@@ -57,7 +76,7 @@ class _Chain(Model):
         raise NotImplementedError
 
     def build(self, shape: Shape, classes: int, top: Top) -> nn.Module:
-        require(not isinstance(top, NoTop), f"model={self.name} needs a top; top=none is for model=custom")
+        require(not isinstance(top, NoTop), f"model={self.name} needs a top; top=none is for model=custom or timm")
         layers = [*([Standardise(shape[0])] if self.standardise else []), *self.base(shape)]
         model = with_top(layers, shape, classes, top)
         if self.dropout:

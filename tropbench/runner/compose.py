@@ -24,7 +24,7 @@ from yaml import YAMLError
 import tropbench
 from tropbench.commands.base import Experiment
 from tropbench.errors import InputError, first_line, reading, require
-from tropbench.runner.overrides import TEXT_KEYS, is_hydras, parse, parsed
+from tropbench.runner.overrides import is_hydras, parse, value_of
 from tropbench.settings import flat, from_dict, import_users_module
 
 _PACKAGE = Path(tropbench.__file__).parent
@@ -73,8 +73,7 @@ def settings_for(command: str, overrides: Mapping[str, str]) -> Experiment:
         for key, value in overrides.items():
             if not (is_hydras(key) or _is_group(command, key, value)):
                 # The defaults live in the dataclasses, so to Hydra most keys are new.
-                typed = value.replace("${", "\\${") if key in TEXT_KEYS else parsed(key, value).value()
-                OmegaConf.update(config, key, typed, force_add=True)
+                OmegaConf.update(config, key, value_of(key, value), force_add=True)
         values: Any = OmegaConf.to_container(config, resolve=True)
     values.pop("command", None)
     for group in values.values():

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -14,7 +15,7 @@ MAX_JOBS = 1000
 _PARSER = OverridesParser.create()
 
 _POINTS_AND_FOLDERS = ("out", "store", "point", "origin", "data.cache")
-_SWEPT_TEXT = ("checkpoint", "images", "fitted", "data.path", "model.weights", "model.factory")
+_SWEPT_TEXT = ("checkpoint", "images", "fitted", "data.path", "model.weights", "model.factory", "model.script")
 TEXT_KEYS = _POINTS_AND_FOLDERS + _SWEPT_TEXT
 """Taken as typed. Hydra's grammar would reject accents, ~ and =, and read 2024_01 as a number."""
 
@@ -52,6 +53,8 @@ def _choices(key: str, value: str, multirun: bool) -> list[str]:
         if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
             return [value[1:-1]]  # Quoted for Hydra, out of habit.
         return value.split(",") if multirun and key in _SWEPT_TEXT else [value]
+    if key == "data.classes":
+        return [value]
     override = parsed(key, value)
     if not override.is_sweep_override():
         return [value]
@@ -62,6 +65,18 @@ def _choices(key: str, value: str, multirun: bool) -> list[str]:
         values = []
     require(values, f"{key}={value} gives no values: list them, as in 1,2,3 or range(1,4)")
     return values
+
+
+def value_of(key: str, value: str) -> Any:
+    if key == "data.classes":  # Class names may hold any letter, and 007 is not 7.
+        items = [item.strip(" '\"") for item in value[1:-1].split(",")]
+        if value.startswith("{") and value.endswith("}"):
+            pairs = [item.rpartition(":")[::2] for item in items]
+            require(all(number.strip().isdecimal() for _, number in pairs), f"cannot read {key}={value}")
+            return {name.strip(" '\""): int(number) for name, number in pairs}
+        if value.startswith("[") and value.endswith("]"):
+            return items
+    return value.replace("${", "\\${") if key in (*TEXT_KEYS, "data.classes") else parsed(key, value).value()
 
 
 def parsed(key: str, value: str) -> Override:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from tropbench.data import Data, Dataset, Mnist
-from tropbench.models import Custom, LeNet5, Model, Top, TropicalTop
+from tropbench.models import LeNet5, Model, Top, TropicalTop
 from tropbench.models.bases import Shape
 from tropbench.models.inference import probe_images, require_classifier, seeded
 from tropbench.settings import as_dict
@@ -42,8 +42,8 @@ class Blueprint:
         """Data counts by its content. `written` holds the settings as a checkpoint has them, without later ones."""
         settings = dict(written or as_dict(self))
         model, top, _, train, seed = (settings.pop(name, None) for name in ("model", "top", "data", "train", "seed"))
-        weights = self.model.weights if isinstance(self.model, Custom) else None
-        code = source_digest(self.model.modules()[0]) + (file_digest(weights, "model.weights") if weights else "")
+        code = source_digest(self.model.modules()[0])
+        code += "".join(file_digest(path, name) for name, path in self.model.files().items() if path)
         code += source_digest(self.top.modules()[0])
         own = key(REVISION, model, code, top, dataset.digest, dataset.classes, train, seed, *settings.values())
         return f"{self.model.name}-{self.top.name}-{own}.safetensors"

@@ -15,8 +15,8 @@ from tropbench.execution.precision import strict_float32
 from tropbench.files import FORMAT, require_known_format, write_atomically
 from tropbench.models import Custom, Model
 from tropbench.models.bases import Shape
-from tropbench.models.custom import load_state
 from tropbench.models.inference import as_logits, device_of, frozen_copy, probe_images, seeded
+from tropbench.models.weights import load_state
 from tropbench.settings import as_dict, from_dict
 from tropbench.store import Evidence, agree
 from tropbench.training.blueprint import Blueprint
@@ -31,9 +31,12 @@ class Header:
     shape: Shape
     classes: int
     history: tuple[Epoch, ...]
+    class_names: tuple[str, ...] = ()
+    held_out: bool = False
+    """Whether its test images were set aside from the files that it was trained on."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint(Header):
     model: nn.Module
     path: Path
@@ -55,7 +58,7 @@ def load_checkpoint(path: Path | str, custom: Custom | None = None) -> Checkpoin
     require_named_code(path, header.blueprint.model, custom is not None)
     blueprint = header.blueprint
     if custom and isinstance(blueprint.model, Custom):
-        blueprint = replace(blueprint, model=replace(custom, weights=None))
+        blueprint = replace(blueprint, model=blueprint.model.with_code_of(custom))
     model = blueprint.build(header.shape, header.classes)
     load_weights(model, header.shape, path)
     return Checkpoint(**vars(header), model=model, path=path)
@@ -73,12 +76,24 @@ def load_weights(model: nn.Module, shape: Shape, path: Path) -> None:
 def require_named_code(path: Path, stored: Model, is_named: bool, key: str = "model=custom model.factory") -> None:
     """Code is imported only when the user names it, never because a file does."""
     if isinstance(stored, Custom):
-        require(is_named, f"{path} holds a custom model: add {key}={stored.factory}")
+        code = f"{key}={stored.factory}" if stored.factory else f"model=custom model.script={stored.script}"
+        arguments = "".join(f" model.args.{name}={value}" for name, value in stored.args.items())
+        require(is_named, f"{path} holds a custom model: add {code}{arguments}")
+
+
+def is_checkpoint(path: Path) -> bool:
+    """As opposed to a user's own weights."""
+    with reading(path, "checkpoint"):
+        return path.suffix.lower() == ".safetensors" and "tropbench" in _metadata(path)
 
 
 def read_header(path: Path) -> Header:
     with reading(path, "checkpoint"):
-        return from_dict(Header, read_plain_header(path))
+        stored = read_plain_header(path)
+        data = stored["blueprint"].get("data", {})
+        if "held_out" not in stored and data.get("name") == "files":  # As 0.2.0 wrote it.
+            stored["held_out"], data["split"] = True, "place"
+        return from_dict(Header, stored)
 
 
 def read_plain_header(path: Path) -> dict[str, Any]:

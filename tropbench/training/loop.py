@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from tropbench.data import Split
 from tropbench.errors import require, require_positive, require_range
 from tropbench.execution.rewrites import with_kernels
-from tropbench.models.inference import accuracy, device_of, probe_images, seeded
-from tropbench.progress import Progress
+from tropbench.models.inference import accuracy, device_of, logits_of, probe_images, seeded, set_training
+from tropbench.progress import Progress, silent
 from tropbench.training.objectives import Objective, Standard
 
 REVISION = 1
@@ -106,15 +106,33 @@ class Trainer:
     """Trains a model in place, an epoch at a time. `history` and `state()` are all that resuming needs."""
 
     def __init__(
-        self, model: nn.Module, split: Split, settings: Training, seed: int, objective: Objective | None = None
+        self,
+        model: nn.Module,
+        split: Split,
+        settings: Training,
+        seed: int,
+        objective: Objective | None = None,
+        progress: Progress = silent,
     ) -> None:
         self.model, self.settings, self.seed, self.objective = model, settings, seed, objective or Standard()
-        self.train, self.validation = settings.divide(split)
+        self.train, self.validation = (part.in_memory() for part in settings.divide(split))
+        self.shift, self.learner = settings.shift, model
+        if isinstance(self.objective, Standard) and (depth := _frozen_depth(model)):
+            # What frozen layers make of an image never changes, so it is computed once, without shifts.
+            layers = list(model.children())
+            frozen, self.learner, self.shift = nn.Sequential(*layers[:depth]), nn.Sequential(*layers[depth:]), 0
+            self.train, self.validation = (_features(frozen, part, progress) for part in (self.train, self.validation))
         # The graph of a hand-written layer would repeat whatever its Python happened to do when it was traced.
-        is_plain = all(type(layer).__module__.startswith(("torch.nn.", "tropbench.")) for layer in model.modules())
-        probe = probe_images(split.pixels.shape[1:]).to(device_of(model))
-        self.fast = {mode: with_kernels(model.train(mode), probe) if is_plain else None for mode in (False, True)}
+        is_plain = all(
+            type(layer).__module__.startswith(("torch.nn.", "tropbench.")) for layer in self.learner.modules()
+        )
+        probe = probe_images(self.train.shape).to(device_of(model))
+        self.fast = {
+            mode: with_kernels(set_training(self.learner, mode), probe) if is_plain else None for mode in (False, True)
+        }
         """By mode. Each is a copy that shares the model's tensors."""
+        set_training(self.learner, True)
+        self.is_training = True
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         require(parameters, "the model has no parameters to train")
         self.optimiser = settings.optimiser_for(parameters)
@@ -136,21 +154,21 @@ class Trainer:
         self.model.eval().zero_grad()
 
     def network(self, training: bool) -> nn.Module:
-        if self.model.training != training:
-            self.model.train(training)
-        return self.fast[training] or self.model
+        if self.is_training != training:
+            self.is_training = training
+            set_training(self.learner, training)
+        return self.fast[training] or self.learner
 
     def epoch(self, rate: float, progress: Progress) -> float:
         """One pass over the training images. Returns the mean loss."""
         device, done, size = device_of(self.model), len(self.history), self.settings.batch_size
-        self.model.train()
         total = torch.zeros((), device=device)
         # Seeded per epoch, so that a resumed training draws what an unbroken one would.
         with seeded(hash((self.seed, done)), device):
             # Batches of near-equal size: batch normalisation cannot train on a last batch of one.
             batches = torch.randperm(len(self.train)).tensor_split(-(-len(self.train) // size))
             for step, batch in enumerate(batches, 1):
-                images = _shifted(self.train.images(batch), self.settings.shift).to(device)
+                images = _shifted(self.train.images(batch), self.shift).to(device)
                 steps_done, steps = done * len(batches) + step, self.settings.epochs * len(batches)
                 self.optimiser.param_groups[0]["lr"] = rate * self.settings.decay((steps_done - 1) / steps)
                 loss = self.objective.loss(
@@ -179,6 +197,21 @@ class Trainer:
         self.best, self.history = groups.pop("best"), history
         by_weight = {int(index): own for index, own in groups.items()}
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": by_weight})
+
+
+def _frozen_depth(model: nn.Module) -> int:
+    """How many layers lie below the first that learns, if there are weights among them."""
+    layers = list(model) if type(model) is nn.Sequential else []
+    depth = next((place for place, layer in enumerate(layers) if any(w.requires_grad for w in layer.parameters())), 0)
+    return depth if any(list(layer.parameters()) for layer in layers[:depth]) else 0
+
+
+def _features(frozen: nn.Module, split: Split, progress: Progress) -> Split:
+    parts = []
+    for rows in split.batches():
+        parts.append(logits_of(frozen, split.images(rows)))
+        progress("features", int(rows[-1]) + 1, len(split))
+    return Split(torch.cat(parts), split.labels)
 
 
 def _shifted(images: Tensor, reach: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Finding a blueprint's checkpoint in the store, and training it where none applies."""
 
 import glob
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
@@ -53,9 +54,13 @@ def stored_checkpoint(blueprint: Blueprint, dataset: Dataset, store: Path | str)
             written = header["blueprint"] | {"data": as_dict(blueprint.data)}
             if describes(written, blueprint) and path.name.startswith(Path(blueprint.file_name(dataset, written)).stem):
                 history = tuple(Epoch(**epoch) for epoch in header["history"])
-                if checkpoint := _borne_out(Header(blueprint, dataset.shape, dataset.classes, history), dataset, path):
+                if checkpoint := _borne_out(_header(blueprint, dataset, history), dataset, path):
                     return checkpoint
     return None
+
+
+def _header(blueprint: Blueprint, dataset: Dataset, history: Sequence[Epoch]) -> Header:
+    return Header(blueprint, dataset.shape, dataset.classes, tuple(history), dataset.class_names, dataset.is_held_out)
 
 
 def _borne_out(header: Header, dataset: Dataset, path: Path) -> Checkpoint | None:
@@ -65,6 +70,8 @@ def _borne_out(header: Header, dataset: Dataset, path: Path) -> Checkpoint | Non
         return None
     files.load_weights(model, header.shape, path)
     if not stored:
+        if not all(weight.requires_grad for weight in model.parameters()):
+            return None  # 0.2.0 let the batch statistics of frozen layers drift.
         # All that such a checkpoint has of its own answers is its validation accuracy.
         train = header.blueprint.train
         kept = train.kept(header.history)
@@ -87,9 +94,9 @@ def _train(
     blueprint: Blueprint, dataset: Dataset, path: Path, device: torch.device | str, progress: Progress
 ) -> Checkpoint:
     model = blueprint.build(dataset.shape, dataset.classes)
-    require_classifier(model, dataset.train.images(slice(8)), dataset.classes)
+    require_classifier(model, dataset.train.images(slice(2)), dataset.classes)
     evidence = _before_training(blueprint, model, dataset.shape)
-    trainer = Trainer(model.to(device), dataset.train, blueprint.train, blueprint.seed, blueprint.objective)
+    trainer = Trainer(model.to(device), dataset.train, blueprint.train, blueprint.seed, blueprint.objective, progress)
     if isinstance(model, nn.Sequential) and isinstance(model[0], Standardise):
         model[0].fit(trainer.train)
     unfinished = path.with_suffix(".unfinished")
@@ -99,7 +106,7 @@ def _train(
             trainer.restore(files.read_tensors(unfinished), history)
 
     def header() -> Header:
-        return Header(blueprint, dataset.shape, dataset.classes, tuple(trainer.history))
+        return _header(blueprint, dataset, trainer.history)
 
     trainer.run(progress, after_epoch=lambda: files.write_checkpoint(unfinished, trainer.state(), header(), evidence))
     # A checkpoint that no longer applies stays, since the code that it belongs to may come back.

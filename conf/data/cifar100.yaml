@@ -1,0 +1,2 @@
+# Fetched by torchvision into data.cache.
+name: cifar100
