@@ -70,31 +70,33 @@ def source_digest(module: str) -> str:
 def code_digests(modules: Iterable[str]) -> dict[str, str]:
     """By module name, for these modules and all of the user's own that they import, inside functions too.
 
-    Installed libraries are left out, unless one of the given modules belongs to them.
+    The imports of an installed library are not followed, since they run to thousands of files.
     """
-    waiting = [name for name in modules if name.partition(".")[0] not in ("tropbench", "torch")]
-    packages, digests = {name.partition(".")[0] for name in waiting}, {}
+    given = [name for name in modules if name.partition(".")[0] not in ("tropbench", "torch")]
+    waiting, digests = given.copy(), {}
     while waiting:
         name = waiting.pop()
         file = None if name in digests else _source_file(name)
-        if file and (name.partition(".")[0] in packages or not _is_library(file)):
+        if file and (name in given or not _is_library(file)):
             digests[name] = file_digest(file)
-            waiting += _imports(file, name if file.stem == "__init__" else name.rpartition(".")[0])
+            if not _is_library(file):
+                waiting += _imports(file, name if file.stem == "__init__" else name.rpartition(".")[0])
     return dict(sorted(digests.items()))
 
 
 def code_key(modules: Iterable[str]) -> str:
     """For code that no answer of the model can vouch for. Code without a file, as in a notebook, never matches."""
-    names = list(modules)
-    if not all(map(_source_file, names)):
+    files = {name: _source_file(name) for name in modules if not name.startswith("tropbench.")}
+    if not all(files.values()):
         return uuid.uuid4().hex
-    digests = code_digests(names)
+    digests = code_digests(files)
     for name, digest in digests.items():
         # A file that is edited while Python runs is no longer the code that runs. A reload brings a new spec.
         spec = getattr(sys.modules.get(name), "__spec__", None)
         if spec and vars(spec).setdefault("first_digest", digest) != digest:
             return uuid.uuid4().hex
-    return key(digests)
+    # Installing a library anew writes all its files, whichever of them changed.
+    return key(digests, [file.stat().st_mtime_ns for file in files.values() if file and _is_library(file)])
 
 
 def _is_library(file: Path) -> bool:

@@ -247,7 +247,9 @@ def test_a_checkpoint_is_never_tested_on_its_training_pictures_after_files_are_a
     trained_on = set(Files(Path("pics").absolute()).load().train.sources)
     for index in range(3):
         Image.fromarray(digits.pixels[300 + index, 0].numpy()).save(f"pics/0/!{index}.png")
-    tested = {row["source"] for row in samples(cli("audit", f"checkpoint={path}", "eps=1e-4", "n=200"))}
+    tested = {
+        row["source"] for row in samples(cli("audit", f"checkpoint={path}", "eps=1e-4", "n=200", "data.channels=1"))
+    }
     assert 20 < len(tested) < 60 and not tested & trained_on
 
 

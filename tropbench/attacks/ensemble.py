@@ -92,7 +92,8 @@ def audit(
             own.add_noise(seed)
         own.run(_GLANCE)
         # The searches that need no gradient are slow, so they run in full only where something is amiss.
-        if not has_gradients or is_steplike(victim.network) or any(each.is_sign for each in own.findings(flat)):
+        is_amiss = not has_gradients or any(each.is_sign for each in own.findings(flat))
+        if len(own.open) and (is_amiss or is_steplike(victim.network)):
             own.run(Secant())
             own.run(_LONG_LOOK)
     home, everywhere = images.device, torch.zeros_like(own.right).masked_scatter(own.right, flat)

@@ -49,7 +49,11 @@ def findings(distances: Mapping[str, np.ndarray], flat: np.ndarray, has_eps: boo
 def verdict(found: list[Finding]) -> str:
     signs = ", ".join(finding.in_words for finding in found if finding.is_sign)
     if not signs:
-        return f"None of the {len(found)} tests shows a sign of hidden gradients."
+        return (
+            "No test shows a sign of hidden gradients."
+            if len(found) < 2
+            else f"None of the {len(found)} tests shows a sign of hidden gradients."
+        )
     return f"There are signs of hidden gradients ({signs}), so the model may be less robust than these figures say."
 
 

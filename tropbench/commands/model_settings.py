@@ -54,7 +54,10 @@ class ModelExperiment(Experiment, Blueprint):
         model = stored.model
         if isinstance(self.model, Custom) and isinstance(model, Custom):
             model = model.with_code_of(self.model)
-        data = self.data if any(key.partition(".")[0] == "data" for key in given) else stored.data
+        changed = {key.split(".")[1] for key in given if key.startswith("data.")}
+        data = (
+            self.data if "data" in given else replace(stored.data, **{key: getattr(self.data, key) for key in changed})
+        )
         settings = replace(settings, model=model, top=stored.top, train=stored.train, objective=stored.objective)
         framing = vars(stored.data.framing) | {"split": getattr(stored.data, "split", "content")}
         return replace(settings, data=data)._with_framing(given, framing)

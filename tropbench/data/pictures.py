@@ -25,6 +25,8 @@ class Framing:
     size: int | None = None
     """Resize the shorter side to size / crop, and cut a square of this size from the middle."""
     crop: float = 1.0
+    squash: bool = False
+    """Resize both sides alike, whatever their ratio."""
     resample: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
     channels: Literal[1, 3] | None = None
 
@@ -32,13 +34,12 @@ class Framing:
         if self.size is not None:
             require_range("size", self.size, 1, 4096)
         require_range("crop", self.crop, 0.1, 1)
-        require(self.size or self.crop == 1, "crop needs data.size")
 
     def framed(self, picture: Image.Image) -> Image.Image:
         if self.size is None:
             return picture
         short = math.floor(self.size / self.crop)
-        sides = [int(short * side / min(picture.size)) for side in picture.size]
+        sides = [short if self.squash else int(short * side / min(picture.size)) for side in picture.size]
         left, top = (round((side - self.size) / 2) for side in sides)
         resized = picture.resize((sides[0], sides[1]), Image.Resampling[self.resample.upper()])
         return resized.crop((left, top, left + self.size, top + self.size))

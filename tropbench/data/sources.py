@@ -2,7 +2,7 @@
 
 import socket
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -25,7 +25,7 @@ class Data(Choice, Framing):
 
     @property
     def framing(self) -> Framing:
-        return Framing(size=self.size, crop=self.crop, resample=self.resample, channels=self.channels)
+        return Framing(**{each.name: getattr(self, each.name) for each in fields(Framing)})
 
     def read(self) -> Dataset:
         """As the files have it."""
@@ -36,6 +36,7 @@ class Data(Choice, Framing):
 
     def prepared(self, dataset: Dataset, for_training: bool) -> Dataset:
         """Where the files name no test set, some images are held out `for_training`, and otherwise all are tested."""
+        require(self.size or (self.crop, self.squash) == (1, False), "data.crop and data.squash need data.size")
         dataset = in_given_order(self.divided(dataset) if for_training else dataset, self.classes)
         return replace(
             dataset, train=dataset.train.framed(self.framing), test=dataset.test.mixed().framed(self.framing)

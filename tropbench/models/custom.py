@@ -196,7 +196,8 @@ class Timm(Imported):
     def framing(self) -> dict[str, Any]:
         config = self._config()
         channels, size, _ = config.input_size
-        return {"size": size, "crop": min(1.0, config.crop_pct), "resample": config.interpolation, "channels": channels}
+        cut = {"size": size, "crop": min(1.0, config.crop_pct), "squash": config.crop_mode == "squash"}
+        return cut | {"resample": config.interpolation, "channels": channels}
 
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         return self.mean or tuple(self._config().mean), self.std or tuple(self._config().std)
