@@ -29,7 +29,7 @@ def compare(model, images, labels, norm, eps):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, n=200, first=1000, networks=",".join(NETWORKS))
+    options = arguments(__doc__, n=200, first=2000, networks=",".join(NETWORKS))
     header = ["network", "norm", "eps", "audit leaves", "AutoAttack leaves", "only audit leaves", "seconds", "its"]
     for name in options.networks.split(","):
         model, data = NETWORKS[name].load(options.store)
