@@ -22,24 +22,34 @@ from tropbench.models import NoTop, Timm, logits_of
 
 MODEL = Timm(id="resnet18.a1_in1k")
 TIMM = ["model=timm", f"model.id={MODEL.id}", "data=files"]
-PHOTOS = {"n02123159": "chelsea", "n07920052": "coffee", "n03773504": "rocket", "n04266014": "astronaut"}
-"""scikit-image's photos, under the classes that come nearest."""
+PHOTOS = ("chelsea", "coffee", "rocket", "astronaut")
+"""scikit-image's."""
 
 
-def folder_of(root, copies, synsets):
-    """Each class gets variants of one photo. Beyond 100 of them, files are links."""
-    for number, synset in enumerate(synsets):
-        (root / synset).mkdir(parents=True)
-        photo = (
-            Image.fromarray(getattr(skimage.data, PHOTOS.get(synset) or "chelsea")())
-            if synset in PHOTOS or not number
-            else None
-        )
+def as_seen(folder):
+    data = Files(folder, **MODEL.framing())
+    return data.prepared(data.read(), for_training=False).test
+
+
+def four_photos(root):
+    """Their files, the model, their pixels, and its predictions, which serve as their labels."""
+    (root / "four").mkdir()
+    for name in PHOTOS:
+        Image.fromarray(getattr(skimage.data, name)()).save(root / "four" / f"{name}.jpg", quality=95)
+    test = as_seen(root / "four")
+    model = MODEL.build(test.shape, 1000, NoTop()).eval().requires_grad_(False)
+    return test.sources, model, test.images(), logits_of(model, test.images()).argmax(1)
+
+
+def folder_of(root, copies):
+    """ImageNet's layout. A class has 40 crops of its photo, and beyond those its files are links."""
+    for file, label in zip(FILES, LABELS, strict=True):
+        (folder := root / _imagenet()[0][label]).mkdir(parents=True)
         for copy in range(copies):
-            if photo:
-                ImageOps.crop(photo, copy % 40).save(first := root / synset / f"{copy}.jpg", quality=95 - copy // 40)
+            if copy < 40:
+                ImageOps.crop(Image.open(file), copy // 2).save(folder / f"{copy}.jpg", quality=95 - copy % 2)
             else:
-                os.link(first, root / synset / f"{copy}.jpg")
+                os.link(folder / f"{copy % 40}.jpg", folder / f"{copy}.jpg")
     return f"data.path={root}"
 
 
@@ -59,41 +69,29 @@ def start_up(root):
     show(["from the command's start", "from the model's being ready"], [[times[-1] - began, times[-1] - times[0]]])
 
 
-def memory(root, large):
-    few, store = folder_of(root / "few", 20, PHOTOS), f"store={root / 'store'}"
-    # A top of 1,000 classes needs a picture of each.
-    for part, copies in {"train": 1, "test": 1}.items():
-        folder_of(root / "thousand" / part, copies, _imagenet()[0])
-    tropical = [f"data.path={root / 'thousand'}", "top=tropical", "model.frozen=true", "train.epochs=1"]
-    quick = ["norm=linf", "eps=4/255"]
-    commands = [
-        ["audit", large, "n=4", *quick],
-        *(["audit", few, f"n={n}", *quick] for n in (4, 40)),
-        ["attack", few, "n=4", "gd.effort=0.25"],
-        ["attack", few, "n=40", *quick],
-        ["train", *tropical],
-        ["train", folder_of(root / "more", 45, PHOTOS), "top=tropical", "train.epochs=1"],
-    ]
-    # Without labels, the images count as right, however little the top has learnt.
-    loose = f"data.path={Path(folder_of(root / 'loose', 40, ['n02123159']).partition('=')[2], 'n02123159')}"
-    rows = [[" ".join(words).replace(f"{root}/", ""), *run_command(*words, *TIMM, store)] for words in commands]
-    (checkpoint,) = sorted((root / "store").glob("checkpoints/*.safetensors"), key=os.path.getmtime)[:1]
-    for words in (["attack", "n=4", "gd.effort=0.25"], ["audit", "n=40", *quick]):
-        rows.append(
-            [f"{' '.join(words)}, tropical", *run_command(*words, f"checkpoint={checkpoint}", "data=files", loose)]
-        )
-    show(["command", "seconds", "peak MB"], rows, ".0f")
+def memory(root):
+    few, large, quick = folder_of(root / "few", 40), f"data.path={root / 'large'}", ["norm=linf", "eps=4/255"]
+    # The last output's number gives the top its 1,000 classes.
+    outputs = ",".join(f"{_imagenet()[0][label]}:{333 * place}" for place, label in enumerate(LABELS))
+    tropical = [few, "top=tropical", "top.features=null", "model.frozen=true", f"data.classes={{{outputs}}}"]
+    commands = {
+        "audit eps= n=4, of 50,000 files": ["audit", large, "n=4", *quick],
+        "audit eps= n=4": ["audit", few, "n=4", *quick],
+        "audit eps= n=40": ["audit", few, "n=40", *quick],
+        "attack n=4 gd.effort=0.1": ["attack", few, "n=4", "gd.effort=0.1"],
+        "attack eps= n=40": ["attack", few, "n=40", *quick],
+        "train, frozen, tropical": ["train", *tropical],
+        "attack n=4 gd.effort=0.1, tropical": ["attack", *tropical, "n=4", "gd.effort=0.1"],
+        "audit eps= n=40, tropical": ["audit", *tropical, "n=40", "norm=linf", "eps=0.1", "effort=0.2"],
+        "train, tropical": ["train", *tropical[:3], tropical[-1], "train.epochs=1", "train.validation=0.01"],
+    }
+    for name, words in commands.items():
+        seconds, megabytes = run_command(*words, *TIMM, f"store={root / 'store'}")
+        print(f"{name}: {seconds:.0f} s, {megabytes:.0f} MB", flush=True)
 
 
 def against_ddn(root):
-    folder_of(root / "four", 1, PHOTOS)
-    images = (
-        Files(root / "four", **MODEL.framing())
-        .prepared(Files(root / "four", **MODEL.framing()).read(), False)
-        .test.images()
-    )
-    model = MODEL.build(images.shape[1:], 1000, NoTop()).eval().requires_grad_(False)
-    labels, rows = logits_of(model, images).argmax(1), []
+    model, images, labels, rows = NETWORK, IMAGES, LABELS, []
     _, trial = timed(lambda: ddn(model, images.clone(), labels, steps=10))
     for bits, levels in ((None, None), (8, 256)):
         ours, seconds = timed(partial(attack, model, images, labels, bits=bits))
@@ -116,7 +114,8 @@ def against_ddn(root):
 options = arguments(__doc__, parts="start,memory,ddn")
 with tempfile.TemporaryDirectory() as scratch:
     root = Path(scratch)
-    large = folder_of(root / "large", 50, _imagenet()[0]) if options.parts != "ddn" else ""
-    for name, work in {"start": start_up, "memory": partial(memory, large=large), "ddn": against_ddn}.items():
+    FILES, NETWORK, IMAGES, LABELS = four_photos(root)
+    folder_of(root / "large", 12_500)
+    for name, work in {"start": start_up, "memory": memory, "ddn": against_ddn}.items():
         if name in options.parts:
             work(root)

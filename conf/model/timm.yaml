@@ -6,4 +6,4 @@ defaults:
 model:
   name: timm
 top:
-  features: null
+  features: 256

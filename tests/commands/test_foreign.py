@@ -178,6 +178,11 @@ def test_a_frozen_base_keeps_its_statistics_and_is_run_once(run, words, monkeypa
     torch.testing.assert_close(checkpoint.model[0].state_dict(), before[0].state_dict(), rtol=0, atol=0)
 
 
+def test_a_tropical_top_on_a_frozen_base_learns_from_few_images(run):
+    words = ["model.frozen=true", "top=tropical", "train.epochs=2", "train.images=300"]
+    assert run("train", "base", *words).metrics["test_accuracy"] > 0.3
+
+
 def test_a_frozen_base_keeps_its_statistics_in_adversarial_training_too(run):
     words = ["model.frozen=true", "top=linear", "train.epochs=1", "train.images=200", "objective=pgd"]
     tensors = safetensors.torch.load_file(run("train", "base", *words).metrics["checkpoint"])

@@ -13,6 +13,7 @@ from tropbench.data import Split
 from tropbench.errors import require
 
 _PIXELS_AT_ONCE, _LEAST_BATCHES = 2**23, 8
+_HOPELESS = 300
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,10 @@ class Selection:
             candidates = candidates[test.labels != leave_out]
         right = torch.zeros(0, dtype=torch.bool)
         for batch in candidates.split(min(n + 4, len(test.batches()[0]))):
-            if right.sum() < n and len(batch):
+            is_hopeless = len(right) >= _HOPELESS and not right.any()
+            if right.sum() < n and len(batch) and not is_hopeless:
                 right = torch.cat([right, victim.logits(test.images(batch)).argmax(1) == test.labels[batch]])
-        require(right.any(), "the model gets no test image right, so it does not fit this data")
+        require(right.any(), f"the model gets none of {len(right):,} test images right, so it does not fit this data")
         places = right.nonzero()[:n, 0]
         scanned = int(places[-1]) + 1 if len(places) == n else len(right)
         return cls(test, candidates[places], scanned - len(places))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from tropbench.data import Split
 from tropbench.errors import require, require_positive, require_range
 from tropbench.execution.rewrites import with_kernels
+from tropbench.models import AsymmetricTropicalLayer, TropicalLayer
 from tropbench.models.inference import accuracy, device_of, logits_of, probe_images, seeded, set_training
 from tropbench.progress import Progress, silent
 from tropbench.training.objectives import Objective, Standard
@@ -116,12 +117,14 @@ class Trainer:
     ) -> None:
         self.model, self.settings, self.seed, self.objective = model, settings, seed, objective or Standard()
         self.train, self.validation = (part.in_memory() for part in settings.divide(split))
-        self.shift, self.learner = settings.shift, model
+        self.shift = settings.shift
+        self.learner: Any = model
         if isinstance(self.objective, Standard) and (depth := _frozen_depth(model)):
             # What frozen layers make of an image never changes, so it is computed once, without shifts.
             layers = list(model.children())
             frozen, self.learner, self.shift = nn.Sequential(*layers[:depth]), nn.Sequential(*layers[depth:]), 0
             self.train, self.validation = (_features(frozen, part, progress) for part in (self.train, self.validation))
+            _start_at_class_means(self.learner, self.train)
         # The graph of a hand-written layer would repeat whatever its Python happened to do when it was traced.
         is_plain = all(
             type(layer).__module__.startswith(("torch.nn.", "tropbench.")) for layer in self.learner.modules()
@@ -204,6 +207,15 @@ def _frozen_depth(model: nn.Module) -> int:
     layers = list(model) if type(model) is nn.Sequential else []
     depth = next((place for place, layer in enumerate(layers) if any(w.requires_grad for w in layer.parameters())), 0)
     return depth if any(list(layer.parameters()) for layer in layers[:depth]) else 0
+
+
+@torch.no_grad()
+def _start_at_class_means(learner: nn.Sequential, features: Split) -> None:
+    """Frozen features cannot move towards random centres, and a small data set gives the centres few steps to come."""
+    if isinstance(top := learner[-1], TropicalLayer | AsymmetricTropicalLayer):
+        inputs, labels = logits_of(learner[:-1], features.images()), features.labels
+        for label in labels.unique():
+            top.weight[label] = inputs[labels == label].mean(0)
 
 
 def _features(frozen: nn.Module, split: Split, progress: Progress) -> Split:
