@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tropbench.attacks import Facet, Victim, audit
+from tropbench.attacks import Facet, Pgd, Square, Victim, audit
 from tropbench.attacks import hidden_gradients as hidden
 from tropbench.attacks.ensemble import require_effort
 from tropbench.attacks.selection import Selection
@@ -79,6 +79,8 @@ def run(settings: Settings, context: Context) -> Outcome:
     own = {name: each for name, each in distances.items() if name != _BEST}
     findings = hidden.findings(own, torch.cat(flat)[right].numpy(), settings.eps is not None)
     metrics = _metrics(settings, len(chosen), findings, distances, columns["l2"][right].numpy())
+    if not setup.is_labelled:
+        metrics["clean_accuracy"] = None
     headlines = [Headline("Clean accuracy", metrics["clean_accuracy"], "share")]
     sentences = [
         metrics["verdict"],
@@ -86,7 +88,9 @@ def run(settings: Settings, context: Context) -> Outcome:
     ]
     if settings.eps is None:
         reach = max(*settings.reported_radii, 1.3 * columns["distance"].nan_to_num(posinf=0).quantile(0.98).item())
-        draw_robustness(context.folder / "robustness.png", distances, len(chosen), reach, label)
+        # These two only try to beat the best, so they have no curve of their own.
+        curves = {name: each for name, each in distances.items() if name not in (Pgd.name, Square.name)}
+        draw_robustness(context.folder / "robustness.png", curves, len(chosen), reach, label)
         figures = {
             "robustness.png": "The share of images that stay correctly classified, against the radius."
         } | figures
