@@ -23,7 +23,8 @@ from tropbench.models import NoTop, Timm, logits_of
 MODEL = Timm(id="resnet18.a1_in1k")
 TIMM = ["model=timm", f"model.id={MODEL.id}", "data=files"]
 PHOTOS = ("chelsea", "coffee", "rocket", "astronaut")
-"""scikit-image's."""
+OTHER_PHOTOS = ("camera", "coins", "immunohistochemistry")
+"""All are scikit-image's. These played no part in tuning."""
 
 
 def as_seen(folder):
@@ -32,13 +33,13 @@ def as_seen(folder):
 
 
 def four_photos(root):
-    """Their files, the model, their pixels, and its predictions, which serve as their labels."""
+    """Their files, the model, and its predictions, which serve as their labels."""
     (root / "four").mkdir()
     for name in PHOTOS:
         Image.fromarray(getattr(skimage.data, name)()).save(root / "four" / f"{name}.jpg", quality=95)
     test = as_seen(root / "four")
     model = MODEL.build(test.shape, 1000, NoTop()).eval().requires_grad_(False)
-    return test.sources, model, test.images(), logits_of(model, test.images()).argmax(1)
+    return test.sources, model, logits_of(model, test.images()).argmax(1)
 
 
 def folder_of(root, copies):
@@ -91,7 +92,11 @@ def memory(root):
 
 
 def against_ddn(root):
-    model, images, labels, rows = NETWORK, IMAGES, LABELS, []
+    (root / "other").mkdir()
+    for name in OTHER_PHOTOS:
+        Image.fromarray(getattr(skimage.data, name)()).save(root / "other" / f"{name}.jpg", quality=95)
+    model, images, rows = NETWORK, as_seen(root / "other").images(), []
+    labels = logits_of(model, images).argmax(1)
     _, trial = timed(lambda: ddn(model, images.clone(), labels, steps=10))
     for bits, levels in ((None, None), (8, 256)):
         ours, seconds = timed(partial(attack, model, images, labels, bits=bits))
@@ -114,7 +119,7 @@ def against_ddn(root):
 options = arguments(__doc__, parts="start,memory,ddn")
 with tempfile.TemporaryDirectory() as scratch:
     root = Path(scratch)
-    FILES, NETWORK, IMAGES, LABELS = four_photos(root)
+    FILES, NETWORK, LABELS = four_photos(root)
     folder_of(root / "large", 12_500)
     for name, work in {"start": start_up, "memory": memory, "ddn": against_ddn}.items():
         if name in options.parts:

@@ -32,7 +32,8 @@ class Response:
         low, high, change, beside = _steepest_parts(logits_at, grid)
         is_jump = change > (_STEEP * beside).maximum(_blur(logits_at(grid[:: _CELLS // 2])))
         below, above = (low[is_jump] - _MARGIN).clamp(min=0), (high[is_jump] + _MARGIN).clamp(max=1)
-        values = torch.cat([grid, low, below, above]).unique()
+        around_steepest = low[change.argmax()] + torch.linspace(-1, 1, 33).to(grid) / _CELLS
+        values = torch.cat([grid, around_steepest.clamp(0, 1), below, above]).unique()
         # A few pixels move the logits along a nearly straight line, so the way travelled is the level.
         travelled = logits_at(values).diff(dim=0).norm(dim=1).cumsum(0)
         levels = torch.cat([values[:1], travelled / travelled[-1]]) if travelled[-1] > 0 else values
@@ -52,13 +53,14 @@ class Response:
     def stops(self, values: Tensor, distances: Tensor) -> Tensor:
         """(pixels, stops): where each pixel may go. At each distance either way, and just past the last jump before."""
         up, down = ((values[:, None] + sign * distances).clamp(0, 1) for sign in (1, -1))
+        # A slope that is steep but no jump has its stops where the level rises.
+        rungs = torch.searchsorted(self.levels, torch.linspace(-6, 6, 17).to(values).sigmoid())
+        smooth = [up, down, self.values[torch.cat([rungs, rungs - 1]).clamp(min=0)].expand(len(values), -1)]
         if not len(self.above):
-            # A slope that is steep but no jump has its stops where the level rises.
-            rungs = torch.searchsorted(self.levels, torch.linspace(-6, 6, 17).to(values).sigmoid())
-            return torch.cat([up, down, self.values[rungs].expand(len(values), -1)], 1)
+            return torch.cat(smooth, 1)
         past_up = self.above[(torch.searchsorted(self.above, up, right=True) - 1).clamp(min=0)]
         past_down = self.below[torch.searchsorted(self.below, down).clamp(max=len(self.below) - 1)]
-        return torch.cat([up, down, past_up, past_down], 1)
+        return torch.cat([*smooth, past_up, past_down], 1)
 
 
 def is_steplike(network: SearchModel) -> bool:

@@ -122,6 +122,8 @@ class _Image:
         _, shares = bisect(fools, slopes, _BISECTIONS)
         # Where even the dearest move failed, the slopes are read again halfway there.
         points = self._points(slopes, shares.where(shares < 1, 0.6))
+        # Where the response is smooth, the last pixel need not go all the way.
+        bisect(lambda share: goal.is_met(self._logits(self.original.lerp(points, share))), points, _BISECTIONS)
         return points, goal.norm.size(points - self.original).where(shares[:, 0] < 1, torch.inf)
 
     def _prune(self) -> None:

@@ -19,6 +19,7 @@ from tropbench.models.inference import frozen_copy
 
 _RELUS = (F.relu, torch.relu, Tensor.relu)
 _IN_PLACE_RELUS = (torch.relu_, Tensor.relu_)
+_SHALLOW_RELUS = 6
 
 
 class SearchModel:
@@ -33,13 +34,15 @@ class SearchModel:
         self._threads = threading.local()
         with torch.no_grad(), _Survey(len(classifier.probe)) as survey:
             self.classes = classifier(classifier.probe).logits.shape[1]
-        self._has_relus = survey.has_relus
+        # The errors of soft gradients multiply from layer to layer, and in a deep network would mislead.
+        self._softness_share = min(1, _SHALLOW_RELUS / survey.relus) ** 2 if survey.relus else 0
         self.rows = rows_per_pass(survey.nbytes() // len(classifier.probe), classifier.probe.device)
         self._rewritten = with_kernels(classifier.module, classifier.probe)
 
     def __call__(self, points: Tensor, softness: float = 0.0) -> Outputs:
         """`softness` lets gradients through ReLUs that are nearly active. The outputs stay exact."""
-        with _SoftRelus(softness) if softness and self._has_relus else nullcontext():
+        softness *= self._softness_share
+        with _SoftRelus(softness) if softness else nullcontext():
             return self.classifier(points.view(-1, *self.shape), self._rewritten or self._own_copy())
 
     @torch.enable_grad()
@@ -68,13 +71,13 @@ class _Survey(TorchFunctionMode):
 
     def __init__(self, images: int) -> None:
         super().__init__()
-        self.images, self.has_relus = images, False
+        self.images, self.relus = images, 0
         self.activations: list[Tensor] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **kwargs or {})
         if func in (*_RELUS, *_IN_PLACE_RELUS):
-            self.has_relus = True
+            self.relus += 1
         elif isinstance(output, Tensor) and output.layout == torch.strided and output.shape[:1] == (self.images,):
             self.activations.append(output)
         return output
