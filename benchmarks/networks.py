@@ -53,6 +53,7 @@ NETWORKS = {
     "pgd-tropical": Network(
         Blueprint(SmallCnn(), TropicalTop(), Mnist(), BRIEF, objective=PgdTraining(eps=0.3)), {"linf": 0.3, "l2": 1.5}
     ),
+    "ordinary-tropical": Network(Blueprint(SmallCnn(), TropicalTop(), Mnist(), BRIEF), {"linf": 0.08, "l2": 1.0}),
     "fashion-trades-resnet": Network(
         Blueprint(
             Custom("networks:small_resnet"),
