@@ -13,6 +13,7 @@ LAYERS = [
     "report",
     "detectors",
     "training",
+    "certify",
     "attacks",
     "topology",
     "execution",

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from tropbench.attacks import Ddn, Facet, Plain
+from tropbench.detectors import base
+from tropbench.detectors.denoiser import train_denoiser
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,6 +22,7 @@ SMALL = {
     "train": SMALL_MODEL,
     "attack": [*SMALL_MODEL, "n=2"],
     "audit": [*SMALL_MODEL, "n=2"],
+    "certify": [*SMALL_MODEL, "n=1"],
     "reproduce": [*SMALL_MODEL, "n=1", "model=lenet5"],
     "detect": [*SMALL_MODEL, *SMALL_DETECTION],
 }
@@ -46,6 +49,7 @@ def test_the_examples_run(page, cli, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     for method in (Facet, Ddn, Plain):
         monkeypatch.setattr(method, "search", lambda *args, whole=method.search: islice(whole(*args), 12))
+    monkeypatch.setattr(base, "train_denoiser", lambda images, steps, **more: train_denoiser(images, 2, **more))
     data_and_store, names = [word for word in tiny if word.startswith(("data", "store"))], {}
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         if file := re.match(r"# (\S+\.(py|yaml))\n", code):

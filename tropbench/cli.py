@@ -1,5 +1,6 @@
 """The command line. It imports nothing heavy, so that --help answers at once."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,27 +8,38 @@ from typing import Annotated
 import typer
 
 from tropbench import __version__
+from tropbench.errors import InputError, Unfinished, expanded
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+
+def _complete(context: typer.Context, args: list[str]) -> list[str]:
+    from tropbench.runner.completion import completions
+
+    return completions(context.info_name or "", list(context.params.get("overrides") or args))
+
+
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False, autocompletion=_complete)
+]
 Multirun = Annotated[bool, typer.Option("-m", "--multirun", help="Sweep over comma-separated values.")]
 Config = Annotated[str | None, typer.Option("--cfg", metavar="job", help="Print every setting and run nothing.")]
 
 # Click leaves a paragraph unwrapped after \b.
 _MODEL_KEYS = """\b
 Groups:
-  model=     lenet5 | modified_lenet5 | small_cnn | wide_cnn | resnet18
-             | timm | custom
+  model=     lenet5 | modified_lenet5 | small_cnn | normed_cnn | wide_cnn
+             | resnet18 | timm | custom
   top=       tropical | linear | asymmetric | maxout | none
   data=      mnist | fashion_mnist | kmnist | cifar10 | cifar100 | svhn | files
-  objective= standard | pgd | trades"""
+  objective= standard | pgd | trades | interval"""
 _ATTACK_GROUPS = """
   gd=        facet | ddn | plain | altered | pgd | square | secant
   tau=       paper | constant | decay"""
 _DETECTOR_GROUP = """
-  detector=  all | profile | edge_count | edge_weight | max_node | average_node
-             | wasserstein | logit_margin | feature_squeezing | nonzero_pixels"""
+  detector=  all | denoising | profile | edge_count | edge_weight | max_node
+             | average_node | wasserstein | denoised_margin | mahalanobis
+             | logit_margin | feature_squeezing | nonzero_pixels"""
 _COMMON_KEYS = "seed= out=DIR resume=true store=DIR device= checkpoint=PATH top.features="
 
 
@@ -108,15 +120,28 @@ def audit(overrides: Overrides = None, multirun: Multirun = False, cfg: Config =
 
 @app.command(
     epilog=_epilog(
+        _MODEL_KEYS,
+        f"n= norm=linf|l2|l1 eps= radii=[0.1,0.2] effort=\n  {_COMMON_KEYS}",
+        "certify",
+        "certify objective=interval objective.eps=0.3 norm=linf eps=0.3",
+    )
+)
+def certify(overrides: Overrides = None, multirun: Multirun = False, cfg: Config = None) -> None:
+    """Prove radii within which no change fools a classifier."""
+    _run("certify", overrides, multirun, cfg)
+
+
+@app.command(
+    epilog=_epilog(
         _MODEL_KEYS + _DETECTOR_GROUP,
-        f"kappa= images=PATH\n  {_COMMON_KEYS}",
+        f"n= false_positive_rate= kappa= images=PATH\n  {_COMMON_KEYS}",
         "detect",
         "detect detector=edge_count kappa=3",
         "detect experiment=homology_paper",
     )
 )
 def detect(overrides: Overrides = None, multirun: Multirun = False, cfg: Config = None) -> None:
-    """Detect adversarial images by persistent homology."""
+    """Detect adversarial images, with and without persistent homology."""
     _run("detect", overrides, multirun, cfg)
 
 
@@ -158,7 +183,7 @@ def reproduce(
     overrides: Overrides = None,
     table: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="1, 2, 3, strong, seeds, robust or detection. Default: all."),
+        typer.Option(metavar="NAME", help="1, 2, 3, strong, seeds, robust, certified or detection. Default: all."),
     ] = None,
     multirun: Multirun = False,
     cfg: Config = None,
@@ -170,12 +195,17 @@ def reproduce(
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run, sweep or reproduction.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run, or any folder that holds runs.")],
 ) -> None:
-    """Turn saved results into one self-contained HTML page."""
-    from tropbench.report.page import write_page
+    """List saved runs, and turn them into one self-contained HTML page."""
+    from tropbench.report.page import overview, write_page
+    from tropbench.report.rows import runs_in
+    from tropbench.runner.console import show_tables
 
-    print(write_page(folder.expanduser()))
+    runs = runs_in(folder := expanded(folder))
+    page = write_page(folder, runs)
+    show_tables([overview(runs)] if runs[0].folder != "." else [])
+    print(page)
 
 
 def _run(command: str, overrides: list[str] | None, multirun: bool, cfg: str | None) -> None:
@@ -186,8 +216,11 @@ def _run(command: str, overrides: list[str] | None, multirun: bool, cfg: str | N
 
 def main(arguments: list[str] | None = None) -> int:
     """Exit status: 0 done, 2 bad input, 1 anything else."""
-    from tropbench.errors import InputError, Unfinished
-
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:  # Closed by the caller.
+            setattr(sys, name, io.StringIO())
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # Not every encoding has κ.
     try:
         status = app(arguments, prog_name="tropbench", standalone_mode=False)
     except InputError as error:

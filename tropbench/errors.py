@@ -49,3 +49,10 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"cannot read {kind} {path}: it lacks {first_line(error)}") from error
     except Exception as error:  # Each format's parser has its own family of exceptions.
         raise InputError(f"cannot read {kind} {path}: {first_line(error)}") from error
+
+
+def expanded(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise InputError(f"there is no home folder for {path.parts[0]} in {path}") from None

@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Self, get_args, get_origin, get_typ
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
-from tropbench.errors import InputError, first_line, require
+from tropbench.errors import InputError, expanded, first_line, require
 
 _IN_WORDS = {
     "int_type": "a whole number",
@@ -136,7 +136,7 @@ def _checked(kind: Any, value: Any, key: str) -> Any:
         return from_dict(group, value, f"{key}.")
     if Path in members and value is not None and (isinstance(value, str) or len(members) < 4):
         require(isinstance(value, str) and value, f"{key} must be a path, got {value!r}")
-        return Path(value).expanduser().absolute()
+        return expanded(Path(value)).absolute()
     is_single = any(get_origin(each) is tuple for each in members) and not isinstance(value, list | tuple | dict | None)
     try:
         # Strict about JSON is what a user expects: a list is a tuple and 1 is a number, but true is not.

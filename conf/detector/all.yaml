@@ -1,2 +1,2 @@
-# profile, beside every rule and baseline.
+# denoising and profile, beside every rule and baseline.
 name: all

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.distance import cdist
 from torch import nn
 
 from tropbench.detectors import (
@@ -15,6 +16,7 @@ from tropbench.detectors import (
     EdgeWeight,
     FeatureSqueezing,
     LogitMargin,
+    Mahalanobis,
     MaxNode,
     NonzeroPixels,
     Profile,
@@ -105,9 +107,19 @@ def test_baselines(digits, few):
     np.testing.assert_allclose(score_all(fitted, images), torch.stack(expected), atol=1e-4)
 
 
+def test_mahalanobis_is_scipys_with_a_little_shrinkage(digits, few):
+    images, last_features = digits.test.images(slice(8)), digits.model[:-1].requires_grad_(False)
+    features = last_features(few.images).double().numpy()
+    means = np.stack([features[few.labels == label].mean(0) for label in range(10)])
+    covariance = np.cov((features - means[few.labels]).T, bias=True)
+    inverse = np.linalg.inv(covariance + 0.01 * covariance.diagonal().mean() * np.eye(32))
+    expected = cdist(last_features(images), means, "mahalanobis", VI=inverse).min(1)
+    np.testing.assert_allclose(fit([Mahalanobis()], few, images, 0.2)[0].score(images), expected, rtol=1e-3)
+
+
 def test_blank_images_and_empty_subgraphs_get_finite_scores(few):
     empty = [rule(lifetime=1e9) for rule in (MaxNode, AverageNode, EdgeCount, EdgeWeight)]
-    fitted = fit([*lineup(All(views=1)), *empty], few, few.images[:10], 0.1)
+    fitted = fit([*lineup(All(views=1, steps=2)), *empty], few, few.images[:10], 0.1)
     assert np.isfinite(score_all(fitted, torch.cat([torch.zeros(1, 1, 28, 28), torch.ones(1, 1, 28, 28)]))).all()
 
 
@@ -115,7 +127,7 @@ def test_an_image_without_any_edge_gets_finite_scores():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(16, 2))
     clean = Clean(Network(model, (1, 4, 4)), torch.rand(20, 1, 4, 4), np.arange(20) % 2, rho=0.5)
-    fitted = fit(lineup(All(views=50)), clean, clean.images, 0.1)
+    fitted = fit(lineup(All(views=50, steps=2)), clean, clean.images, 0.1)
     assert np.isfinite(score_all(fitted, torch.zeros(1, 1, 4, 4))).all()
 
 

@@ -27,14 +27,18 @@ def assert_refused_when_damaged(cli, path, *commands, damages=DAMAGES):
 def test_a_checkpoint(cli, tiny, tmp_path):
     path = tmp_path / "copy.safetensors"
     shutil.copy(cli("train", *tiny).metrics["checkpoint"], path)
-    commands = ([command, f"checkpoint={path}"] for command in ("train", "attack", "audit", "detect", "bisector"))
+    commands = (
+        [command, f"checkpoint={path}"] for command in ("train", "attack", "audit", "certify", "detect", "bisector")
+    )
     assert_refused_when_damaged(cli, path, *commands)
 
 
 def test_a_data_set(cli, tmp_path):
     path, noise = tmp_path / "data.npz", np.random.default_rng(0)
     np.savez(path, images=noise.random((20, 28, 28)), labels=np.arange(20) % 2)
-    commands = ([command, "data=files", f"data.path={path}"] for command in ("train", "attack", "audit", "detect"))
+    commands = (
+        [command, "data=files", f"data.path={path}"] for command in ("train", "attack", "audit", "certify", "detect")
+    )
     assert_refused_when_damaged(cli, path, *commands)
 
 

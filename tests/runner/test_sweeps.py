@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import yaml
 
+from tropbench.report import load_rows
+
 QUICK = ["gd=ddn", "gd.steps=10"]
 
 
@@ -20,6 +22,29 @@ def test_the_table_has_the_varied_keys_and_the_spread_over_seeds(cli, tiny):
     rows, means = table(ran), [job["metrics"]["mean_l2"] for job in ran.metrics["jobs"]]
     assert [(row["top"], row["Seeds"]) for row in rows] == [("linear", "2"), ("tropical", "2")]
     assert rows[1]["Mean L2"] == f"{statistics.mean(means[2:]):.3f} ± {statistics.stdev(means[2:]):.3f}"
+
+
+def test_a_sweep_has_plain_numbers_and_one_picture_of_all_its_curves(cli, tiny):
+    ran = cli("certify", "-m", *tiny, "top=linear,tropical", "effort=0", "n=3", "radii=[1/255,0.1]")
+    with (ran.folder / "jobs.csv").open(encoding="utf-8") as file:
+        saved = list(csv.DictReader(file))
+    rows, metrics = load_rows(ran.folder), [job["metrics"] for job in ran.metrics["jobs"]]
+    assert saved == [{key: str(value) for key, value in row.items()} for row in rows]
+    assert [(row["top"], row["mean_radius"]) for row in rows] == [
+        ("linear", metrics[0]["mean_radius"]),
+        ("tropical", metrics[1]["mean_radius"]),
+    ]
+    assert rows[1]["certified_accuracy.0.1.broken"] == metrics[1]["certified_accuracy"][1]["broken"]
+    assert all(isinstance(value, int | float) for value in list(rows[0].values())[2:])
+    assert (
+        list(ran.result["figures"]) == ["robustness.png"]
+        and (ran.folder / "robustness.pdf").read_bytes()[:4] == b"%PDF"
+    )
+    fractions = cli("attack", "-m", *tiny, "norm=linf", "eps=1/2550,2/2550", "n=2", "gd=pgd", "gd.steps=1")
+    assert [(row["eps"], row["median_distance"]) for row in load_rows(fractions.folder)] == [
+        (1 / 2550, np.inf),
+        (2 / 2550, np.inf),
+    ]
 
 
 def test_altered_descent_on_a_linear_top_is_a_dash(cli, tiny):
@@ -41,7 +66,7 @@ def test_a_crashed_job_leaves_its_traceback(cli, monkeypatch):
     assert "Traceback" in (ran.folder / "1" / "traceback.txt").read_text()
 
 
-@pytest.mark.parametrize("command", ["train", "attack", "audit", "detect", "bisector", "reproduce"])
+@pytest.mark.parametrize("command", ["train", "attack", "audit", "certify", "detect", "bisector", "reproduce"])
 def test_cfg_job_prints_each_jobs_settings_and_runs_nothing(cli, tmp_path, command):
     jobs = list(yaml.safe_load_all(cli(command, "-m", "seed=3,4", "--cfg", "job").stdout))
     assert [job["seed"] for job in jobs] == [3, 4] and not list(tmp_path.iterdir())

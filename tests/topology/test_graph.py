@@ -1,6 +1,7 @@
 import copy
 import math
 
+import gudhi
 import numpy as np
 import pytest
 import torch
@@ -24,7 +25,7 @@ from tropbench.models import (
     TropicalTop,
     WideCnn,
 )
-from tropbench.topology import Network, diagrams
+from tropbench.topology import Network, Persistence, diagrams
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
@@ -194,7 +195,8 @@ def flat(*layers):
         (flat(nn.Sigmoid(), nn.Conv2d(1, 2, 3)), "layer 1.*only be shifted and scaled"),
         (flat(nn.ReLU()), "has no convolution, pooling, dense or tropical layer"),
         (flat(nn.Conv2d(3, 2, 3)), r"does not take images of shape \(1, 6, 6\)"),
-        (Handwritten(lambda net, x: (net.conv(x) + x).flatten(1)), "Handwritten: it skips or branches"),
+        (Handwritten(lambda net, x: (net.conv(x) * x).flatten(1)), "Handwritten: no edges are defined for its mul"),
+        (Handwritten(lambda net, x: torch.cat([net.conv(x), x], 1).flatten(1)), "neurons of its last layer"),
         (Handwritten(lambda net, x: net.conv(x.transpose(2, 3)).flatten(1)), "its transpose"),
         (Handwritten(lambda net, x: F.dropout(net.conv(x)).flatten(1)), "dropout stays in training mode"),
         (
@@ -208,9 +210,47 @@ def test_what_cannot_be_read_is_refused_by_name(model, message):
         Network(model, (1, 6, 6))
 
 
-def test_resnet18_is_refused():
-    with pytest.raises(InputError, match=r"layer 1.layer1.0 \(BasicBlock\): it skips"):
-        Network(Blueprint(ResNet18()).build((1, 8, 8), 3), (1, 8, 8))
+def test_a_sum_has_an_edge_from_each_summand_and_a_concatenation_none():
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.last = nn.Linear(2, 2, bias=False), nn.Linear(4, 2, bias=False)
+            self.inner.weight.data, self.last.weight.data = torch.tensor([[2.0, 0], [0, 3]]), torch.eye(4)[[0, 3]]
+
+        def forward(self, x):
+            return self.last(torch.cat([x - self.inner(x), x], dim=1))
+
+    graph = graph_of(Branches(), torch.tensor([[0.5, 1]]))
+    by_layer = [
+        sorted(zip(each.sources, each.targets, each.signals, strict=True)) for each in map(graph.layer, range(3))
+    ]
+    assert by_layer == [
+        [(0, 2, 1), (1, 3, 3)],
+        [(0, 4, 0.5), (1, 5, 1), (2, 4, -1), (3, 5, -3)],
+        [(1, 7, 1), (4, 6, -0.5)],
+    ]
+
+
+def test_a_mean_is_an_average_pooling():
+    image, layer = sparse_image(3, 4, 5), Handwritten(lambda net, x: x.mean((2, -1)))
+    np.testing.assert_allclose(
+        *(as_matrix(graph_of(each, image)) for each in (layer, flat(nn.AdaptiveAvgPool2d(1)))), rtol=1e-6
+    )
+
+
+def test_resnet18_has_the_sums_of_its_blocks_and_gudhis_diagram():
+    model, image = Blueprint(ResNet18(), TropicalTop(None)).build((1, 8, 8), 3).eval(), sparse_image(1, 8, 8)
+    network, blocks = Network(model, (1, 8, 8)), []
+    model[1].layer1[0].register_forward_hook(lambda block, inputs, output: blocks.append(output.detach()))
+    model(image)
+    graph = next(network.graphs(image, [0.99, 0.99, 0.99, 0, *[0.99] * 26]))
+    incoming = np.bincount(graph.targets, graph.signals)[slice(*graph.bounds[4:6])]
+    np.testing.assert_allclose(incoming.clip(min=0), blocks[0].flatten(), atol=1e-5)
+    tree = gudhi.SimplexTree()
+    tree.insert_batch(np.stack([graph.sources, graph.targets]), -graph.weights.astype(np.float64))
+    tree.compute_persistence()
+    bars = np.maximum(-tree.persistence_intervals_in_dimension(0), graph.lightest)
+    assert sorted(Persistence.of(graph).diagram.tolist()) == sorted(bars[bars[:, 0] > bars[:, 1]].tolist())
 
 
 @pytest.mark.parametrize(

@@ -42,11 +42,13 @@ class Pgd(Method):
 
 
 @torch.enable_grad()
-def worst_case(loss: Callable[[Tensor], Tensor], images: Tensor, norm: Norm, eps: float, steps: int) -> Tensor:
-    """For training: the images within `eps` at which PGD ends when it raises `loss` from a random start."""
+def worst_case(
+    loss: Callable[[Tensor], Tensor], images: Tensor, norm: Norm, eps: float, steps: int, from_noise: bool = True
+) -> Tensor:
+    """The images within `eps` at which PGD ends when it raises `loss`, whether or not they fool the model."""
     originals = images.flatten(1)
     box, radius = Box.around(originals), originals.new_full((len(images),), eps)
-    change = box.clip(eps * norm.random(torch.randn_like(originals)))
+    change = box.clip(from_noise * eps * norm.random(torch.randn_like(originals)))
     for _ in range(steps):
         value = loss((originals + change.requires_grad_()).view_as(images))
         require(value.requires_grad, "the model has no gradient: its output is detached from its input")

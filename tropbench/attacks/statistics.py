@@ -7,10 +7,10 @@ import numpy as np
 
 def interval(hits: int, trials: int) -> tuple[float, float]:
     """The exact (Clopper-Pearson) 95% interval of a share."""
-    from scipy.stats import binomtest  # Slow to import, and `attack` in Python does not need it.
+    from scipy.special import betaincinv  # scipy.stats takes half a second longer to import.
 
-    low, high = binomtest(hits, trials).proportion_ci()
-    return float(low), float(high)
+    low, high = betaincinv([hits, hits + 1], [trials - hits + 1, trials - hits], [0.025, 0.975])
+    return float(low) if hits else 0.0, float(high) if hits < trials else 1.0
 
 
 def summarise(distance: np.ndarray, l2: np.ndarray | None = None) -> dict[str, float]:

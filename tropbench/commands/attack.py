@@ -17,7 +17,7 @@ from tropbench.attacks.statistics import interval, summarise
 from tropbench.commands.base import Context, Outcome
 from tropbench.commands.model_settings import ModelExperiment
 from tropbench.commands.samples import Samples, collecting, save_pictures
-from tropbench.commands.setup import Setup, load_setup
+from tropbench.commands.setup import Setup, load_setup, require_few_pixels
 from tropbench.errors import Inapplicable, require, require_positive, require_range
 from tropbench.execution.devices import batch_size
 from tropbench.models import AsymmetricTop, LinearTop, MaxoutTop
@@ -25,9 +25,6 @@ from tropbench.report.results import Headline
 from tropbench.report.tables import Table, number, percent
 from tropbench.settings import Radius
 from tropbench.threat import NormName, norm_named
-
-MAX_PIXELS = 2**33
-"""In all the attacked images together. Their file then has 64 GiB."""
 
 
 @dataclass(frozen=True)
@@ -126,10 +123,6 @@ def _attack(
     if settings.bits and 8 % settings.bits == 0 and settings.shard is None:
         save_pictures(samples.folder / "adversarial", chosen, targets, result.images, result.success)
     return {"seconds": seconds, "reused": result.reused * len(chosen), "events": int(result.events.sum())}
-
-
-def require_few_pixels(pixels: int) -> None:
-    require(pixels <= MAX_PIXELS, f"these attacks hold {pixels:,} pixels, over the limit of {MAX_PIXELS:,}: lower n")
 
 
 def _aimed(chosen: Selection, settings: Settings, classes: int) -> tuple[Selection, Tensor | None]:

@@ -10,9 +10,7 @@ import torch
 from tropbench.attacks import Facet, Pgd, Square, Victim, audit
 from tropbench.attacks import hidden_gradients as hidden
 from tropbench.attacks.ensemble import require_effort
-from tropbench.attacks.selection import Selection
 from tropbench.attacks.statistics import interval, summarise
-from tropbench.commands.attack import require_few_pixels
 from tropbench.commands.base import Context, Outcome
 from tropbench.commands.model_settings import ModelExperiment
 from tropbench.commands.samples import collecting
@@ -30,7 +28,7 @@ _BEST = "best of all"
 
 
 @dataclass(frozen=True)
-class Settings(ModelExperiment):
+class RadiusSettings(ModelExperiment):
     n: int = 100
     """The first n test images, whether the model gets them right or wrong."""
     norm: NormName = "l2"
@@ -38,9 +36,6 @@ class Settings(ModelExperiment):
     """Ask only for the robust accuracy at this radius, which is far quicker than the whole curve."""
     radii: tuple[Radius, ...] | None = None
     """Where the table reads the curve. By default, at those that are usual in the norm."""
-    effort: float = Facet.effort
-    twin: bool | None = None
-    """Try a transfer from the same model with a linear top, which is trained if need be. By default, without `eps`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,17 +44,26 @@ class Settings(ModelExperiment):
         require(self.eps is None or self.radii is None, "eps asks for one radius, and radii for the curve: drop one")
         for radius in self.reported_radii:
             require_positive("radii" if self.eps is None else "eps", radius)
-        require_effort(self.effort)
 
     @property
     def reported_radii(self) -> tuple[float, ...]:
         return self.radii or norm_named(self.norm).radii if self.eps is None else (self.eps,)
 
 
+@dataclass(frozen=True)
+class Settings(RadiusSettings):
+    effort: float = Facet.effort
+    twin: bool | None = None
+    """Try a transfer from the same model with a linear top, which is trained if need be. By default, without `eps`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_effort(self.effort)
+
+
 def run(settings: Settings, context: Context) -> Outcome:
     setup, norm = load_setup(settings, context), norm_named(settings.norm)
-    chosen, label = Selection(setup.dataset.test, torch.arange(min(settings.n, len(setup.dataset.test)))), norm.label
-    require_few_pixels(chosen.pixels)
+    chosen, label = setup.first(settings.n), norm.label
     options: dict[str, Any] = setup.search_options() | {
         "effort": settings.effort,
         "twin": _twin(settings, setup, context),

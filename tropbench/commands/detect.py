@@ -9,14 +9,14 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from tropbench.attacks import Facet, Method, Plain, Victim
+from tropbench.commands import detect_images as own
 from tropbench.commands import detect_pictures as pictures
 from tropbench.commands.base import Context, Outcome
 from tropbench.commands.model_settings import ModelExperiment
 from tropbench.commands.setup import Setup, load_setup
 from tropbench.data import Mnist
-from tropbench.data.folders import read_pictures
-from tropbench.data.formats import read_images
-from tropbench.detectors import All, Detector, Evasion, lineup, load_detector
+from tropbench.detectors import All, Detector, Evasion, Fitted, lineup, load_detector
+from tropbench.detectors.everyday import Everyday
 from tropbench.detectors.fitted import FALSE_POSITIVE_RATE, require_calibration
 from tropbench.detectors.protocol import Evaluation, Protocol
 from tropbench.detectors.sets import CleanCounts
@@ -24,7 +24,7 @@ from tropbench.errors import require, require_range
 from tropbench.models import LinearTop, WideCnn, accuracy
 from tropbench.report.detection_tables import detection_tables
 from tropbench.report.results import Headline
-from tropbench.report.tables import Table, number, percent, write_csv
+from tropbench.report.tables import write_csv
 from tropbench.topology import RHO, Network, require_rho
 
 FITTED = "detector.npz"
@@ -39,9 +39,11 @@ class Settings(ModelExperiment):
     false_positive_rate: float = FALSE_POSITIVE_RATE
     clean: CleanCounts = field(default_factory=CleanCounts)
     gd: Method = field(default_factory=Facet)
-    n: int = 50
-    """Images to attack, each towards every other class."""
-    kappa: tuple[float, ...] = (0.0,)
+    n: int | None = None
+    """Images to attack: by default 200, or with `kappa` 50."""
+    attacks: Everyday = field(default_factory=Everyday)
+    kappa: tuple[float, ...] | None = None
+    """In place of `attacks`, attack each image towards every other class by these margins."""
     evasion: Evasion = field(default_factory=Evasion)
     images: Path | None = None
     """Score these, and run no attack."""
@@ -53,9 +55,15 @@ class Settings(ModelExperiment):
         require_rho(self.rho)
         require(not self.gd.needs_eps, f"gd={self.gd.name} searches within a radius, and detect has none")
         require_calibration(self.clean.threshold, self.false_positive_rate)
-        require_range("n", self.n, 1)
-        require(0 < len(self.kappa) == len(set(self.kappa)), f"kappa must be distinct values, got {list(self.kappa)}")
-        for kappa in self.kappa:
+        if self.n is None:
+            object.__setattr__(self, "n", 50 if self.kappa else 200)
+        require_range("n", self.n or 0, 1)
+        if self.kappa is not None:
+            require(
+                0 < len(self.kappa) == len(set(self.kappa)), f"kappa must be distinct values, got {list(self.kappa)}"
+            )
+            require(self.attacks == Everyday(), "attacks.* has no effect beside kappa, which chooses targeted attacks")
+        for kappa in self.kappa or ():
             require_range("kappa", kappa, 0)
         require(self.images or not self.fitted, "fitted needs images=PATH to score")
 
@@ -65,7 +73,10 @@ class Settings(ModelExperiment):
             require(not is_saved, f"{key} cannot change a detector that is already fitted: drop it, or drop fitted=")
         # A recipe may serve to choose the model, whatever it says about attacks.
         for key in given if self.images and "experiment" not in given else ():
-            require(key not in ("gd", "kappa", "evasion.queries"), f"{key} has no effect, since images= runs no attack")
+            require(
+                key.partition(".")[0] not in ("gd", "kappa", "attacks", "evasion"),
+                f"{key} has no effect, since images= runs no attack",
+            )
         return super().resolved(given)
 
     def input_files(self) -> dict[str, Path | None]:
@@ -80,15 +91,18 @@ class Settings(ModelExperiment):
 
 def run(settings: Settings, context: Context) -> Outcome:
     path = settings.input_files()["images"]
-    own = read_images(path) if path and not path.is_dir() else None
-    setup, files = load_setup(settings, context, vet=_require_readable), []
-    if path and path.is_dir():
-        found, passed_over = read_pictures(
-            path, replace(settings.data.framing, channels=3 if setup.dataset.shape[0] == 3 else None)
+    given = own.read_arrays(path) if path else None
+    setup = load_setup(settings, context, vet=_require_readable)
+    if path:
+        given = given or own.read_files(path, setup)
+        passed_over = (*setup.dataset.passed_over, *given.passed_over)
+        setup, success = (
+            replace(setup, dataset=replace(setup.dataset, passed_over=passed_over)),
+            own.successes(given, setup),
         )
-        own, files = {"images": found[:] / 255}, found.sources.tolist()
-        setup = replace(setup, dataset=replace(setup.dataset, passed_over=(*setup.dataset.passed_over, *passed_over)))
-    outcome = _evaluate(settings, setup, context) if own is None else _judge(settings, setup, own, files, context)
+        outcome = own.judge(given, success, _fitted(settings, setup, given, context), setup, context)
+    else:
+        outcome = _evaluate(settings, setup, context)
     sample = setup.dataset.test.subset(slice(settings.clean.test))
     return setup.described(outcome, len(sample), accuracy(setup.model, sample))
 
@@ -102,41 +116,47 @@ def _protocol(settings: Settings, setup: Setup) -> Protocol:
     return Protocol(
         setup.victim,
         setup.dataset.test,
-        setup.first_correct(settings.n),
+        setup.first_correct(settings.n or 1),
         settings.clean,
         settings.rho,
         settings.false_positive_rate,
         setup.attack,
         settings.seed,
         setup.progress,
+        settings.store / "detectors",
     )
 
 
 def _evaluate(settings: Settings, setup: Setup, context: Context) -> Outcome:
     protocol, folder = _protocol(settings, setup), context.folder
-    pixels = len(settings.kappa) * (setup.dataset.classes - 1) * protocol.chosen.pixels
+    pixels = (len(settings.kappa) * (setup.dataset.classes - 1) if settings.kappa else 8) * protocol.chosen.pixels
     require(pixels <= MAX_PIXELS, f"these attacks hold {pixels:,} pixels, over {MAX_PIXELS:,}: lower n")
-    evaluation = protocol.evaluate(lineup(settings.detector), settings.gd, settings.kappa)
+    evaluation = protocol.evaluate(lineup(settings.detector), settings.gd, settings.kappa or settings.attacks)
     clean, fitted, scored = evaluation.clean, evaluation.fitted, evaluation.scored
     fitted[0].save(folder / FITTED)
     _save_scores(folder, evaluation)
-    metrics = evaluation.metrics() | {"clean": asdict(settings.clean)}
+    metrics: dict[str, Any] = evaluation.metrics() | {
+        "clean": asdict(settings.clean),
+        "false_positive_rate": settings.false_positive_rate,
+    }
 
     figures = pictures.draw_scores(folder, fitted, scored) | pictures.draw_line(folder, clean)
     if example := next((each for each, _ in reversed(scored) if each.kind == "attack" and len(each.l2)), None):
         original = setup.dataset.test.images(example.sources[0])
         figures |= pictures.draw_graphs(folder, clean, fitted[0], original, example.images[0])
     if queries := settings.evasion.queries:
-        curves = pictures.draw_evasion(folder, fitted[0].detector.name, *protocol.evade(evaluation, queries))
+        curves = pictures.draw_evasion(folder, fitted[0].detector.name, *protocol.evade(evaluation, settings.evasion))
         metrics["evasion"] = curves | {"queries": queries}
         figures["evasion.png"] = "The share of the images that an attacker who knows the detector gets past it."
 
-    title = f"gd={settings.gd.name} on {settings.names}"
-    own = metrics["rules"][fitted[0].detector.name]
+    title = f"{f'gd={settings.gd.name}' if settings.kappa else 'attacks'} on {settings.names}"
+    first = metrics["rules"][fitted[0].detector.name]
     headlines = [
-        Headline("Accuracy", own["accuracy"], "share"),
-        Headline("AUC", own["auc"]),
-        Headline("False positives", own["false_positive_rate"], "share"),
+        Headline("Caught", first["mean_caught"], "share"),
+        Headline("Worst caught", first["worst_caught"], "share"),
+        Headline("Accuracy", first["accuracy"], "share"),
+        Headline("AUC", first["auc"]),
+        Headline("False positives", first["false_positive_rate"], "share"),
     ]
     tables = detection_tables(metrics, title, is_the_papers_setting(settings))
     return Outcome(metrics, tables, figures, protocol.chosen.caveat(setup.dataset.classes), headlines)
@@ -150,41 +170,19 @@ def is_the_papers_setting(settings: Settings) -> bool:
 
 
 def _save_scores(folder: Path, evaluation: Evaluation) -> None:
-    header = ["set", "kappa", "index", "l2", "flagged", *(each.detector.name for each in evaluation.fitted)]
+    header = ["set", "kappa", "index", "l2", "flagged", *(each.detector.name for each in evaluation.fitted), "name"]
     rows = (
-        [each.kind, each.kappa, source, l2, own[0] > evaluation.fitted[0].threshold, *own]
+        [each.kind, each.kappa, source, l2, row[0] > evaluation.fitted[0].threshold, *row, each.name]
         for each, scores in evaluation.scored
-        for source, l2, own in zip(each.sources.tolist(), each.l2.tolist(), scores.T.tolist(), strict=True)
+        for source, l2, row in zip(each.sources.tolist(), each.l2.tolist(), scores.T.tolist(), strict=True)
     )
     write_csv(folder / "samples.csv", header, rows)
 
 
-def _judge(settings: Settings, setup: Setup, own: dict[str, Tensor], files: list[str], context: Context) -> Outcome:
-    images = own["images"]
-    shape, expected = tuple(images.shape[1:]), setup.dataset.shape
-    require(shape == expected, f"images {settings.images} have shape {shape}, but the model takes {expected}")
+def _fitted(settings: Settings, setup: Setup, given: own.Given, context: Context) -> Fitted:
     if saved := settings.input_files()["fitted"]:
-        fitted = load_detector(saved, setup.model)
-    else:
-        (fitted,) = _protocol(settings, setup).fit(lineup(settings.detector)[:1], chain(*own.values()))
-        fitted.save(context.folder / FITTED)
-    scores = fitted.score(images, context.progress)
-    flags, predictions = scores > fitted.threshold, setup.victim.logits(images).argmax(1)
-    verdicts = ["adversarial" if flag else "clean" for flag in flags]
-    columns: dict[str, Any] = {
-        "index": range(len(images)),
-        "prediction": predictions.tolist(),
-        "score": scores.tolist(),
-    }
-    columns |= {"flagged": flags.tolist(), "verdict": verdicts} | ({"source": files} if files else {})
-    columns["prediction_name"] = [setup.dataset.class_names[each] for each in columns["prediction"]]
-    write_csv(context.folder / "samples.csv", list(columns), zip(*columns.values(), strict=True))
-
-    name, share = fitted.detector.name, float(flags.mean())
-    metrics = {"detector": name, "threshold": fitted.threshold, "images": len(images), "flagged": int(flags.sum())}
-    cells = [name, number(fitted.threshold), str(len(images)), f"{flags.sum()} ({percent(share)})"]
-    title = f"Verdicts for model={settings.model.name} top={settings.top.name}"
-    table = Table(
-        "verdicts", title, ["Detector", "Threshold", "Images", "Flagged"], [cells], "samples.csv has each image's."
-    )
-    return Outcome(metrics | {"flagged_rate": share}, [table], headlines=[Headline("Flagged", share, "share")])
+        return load_detector(saved, setup.model)
+    avoided = chain(given.images, () if given.originals is None else given.originals)
+    (fitted,) = _protocol(settings, setup).fit(lineup(settings.detector)[:1], avoided)
+    fitted.save(context.folder / FITTED)
+    return fitted

@@ -20,7 +20,7 @@ _POINTS_ON_LINE, _BARS_ON_LINE = 33, 100
 
 def draw_scores(folder: Path, fitted: Sequence[Fitted], scored: Scored) -> dict[str, str]:
     shown = [
-        (SET_NAMES[each.kind] + ("" if each.kappa is None else f", κ={each.kappa:g}"), found)
+        (each.name or SET_NAMES[each.kind] + ("" if each.kappa is None else f", κ={each.kappa:g}"), found)
         for each, found in scored
         if each.kind != "rounded"
     ]

@@ -16,6 +16,7 @@ _RECIPES = {
     "strong": ["table2", "table3", "strong"],
     "seeds": ["seeds"],
     "robust": ["robust"],
+    "certified": ["certified"],
     "detection": ["homology_paper"],
 }
 _LAYOUTS = {
@@ -24,6 +25,7 @@ _LAYOUTS = {
     "strong": paper_tables.strong_table,
     "seeds": paper_tables.seeds_table,
     "robust": paper_tables.robust_table,
+    "certified": paper_tables.certified_table,
 }
 
 

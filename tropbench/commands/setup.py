@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tropbench.attacks import AttackResult, Victim, attack
@@ -14,6 +15,7 @@ from tropbench.commands.loading import find
 from tropbench.commands.model_settings import ModelExperiment
 from tropbench.data import Dataset
 from tropbench.data.dataset import digest_of
+from tropbench.errors import require
 from tropbench.execution.devices import device_named
 from tropbench.files import require_writable
 from tropbench.models import NoTop
@@ -24,6 +26,9 @@ from tropbench.settings import Choice
 from tropbench.store import Evidence, code_digests, file_digest
 from tropbench.training import Checkpoint, trained
 from tropbench.training.checkpoints import answers
+
+MAX_PIXELS = 2**33
+"""In all the attacked images together. Their file then has 64 GiB."""
 
 _PASSED_OVER_SHOWN, _ANSWERS_KEPT = 3, 20
 
@@ -82,8 +87,17 @@ class Setup:
             outcome, metrics=metrics, summary=f"{outcome.summary}\n{sentence}".strip(), evidence=self.evidence
         )
 
+    def first(self, n: int) -> Selection:
+        chosen = Selection(self.dataset.test, torch.arange(min(n, len(self.dataset.test))))
+        require_few_pixels(chosen.pixels)
+        return chosen
+
     def first_correct(self, n: int, leave_out: int | None = None) -> Selection:
         return Selection.first_correct(self.victim, self.dataset.test, n, leave_out)
+
+
+def require_few_pixels(pixels: int) -> None:
+    require(pixels <= MAX_PIXELS, f"these attacks hold {pixels:,} pixels, over the limit of {MAX_PIXELS:,}: lower n")
 
 
 def load_setup(

@@ -25,13 +25,15 @@ def run(settings: Settings, context: Context) -> Outcome:
 
     rows = ([number, *epoch.values()] for number, epoch in enumerate(history, 1))
     write_csv(context.folder / "learning_curve.csv", ["epoch", *history[0]], rows)
-    draw_learning_curve(context.folder / "learning_curve.png", history, settings.train.schedule == "plateau")
+    draw_learning_curve(
+        context.folder / "learning_curve.png", history, settings.train.schedule == "plateau", settings.objective.measure
+    )
     cells = {"Model": settings.model.name, "Top": settings.top.name, "Data": settings.data.name}
     cells |= {"Epochs": str(len(history)), "Best validation accuracy": percent(best_validation, 2)}
     cells["Test accuracy"], note = percent(test_accuracy, 2), ""
     if (kept := settings.train.kept(setup.checkpoint.history)).robust_accuracy is not None:
-        cells["Validation accuracy under PGD"] = percent(kept.robust_accuracy)
-        note = "PGD is a weak attack, and its figure chose the epoch. Use audit for a robust accuracy to report."
+        cells[f"Validation accuracy {settings.objective.measure}"] = percent(kept.robust_accuracy)
+        note = "That figure chose the epoch, and is rough. Use audit or certify for a robust accuracy to report."
     table = Table("train", "Training", list(cells), [list(cells.values())], note)
     outcome = Outcome(
         {"test_accuracy": test_accuracy, "history": history, "checkpoint": str(setup.checkpoint.path)},

@@ -176,7 +176,9 @@ def digest_of(*tensors: Tensor, start: Any = None) -> str:
     digest = start or hashlib.sha256()
     for tensor in tensors:
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(
+            tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
+        )
     return digest.hexdigest()
 
 

@@ -33,13 +33,23 @@ def read_dataset(path: Path, framing: Framing) -> Dataset:
         return read_picture_folders(path, framing)
 
 
+def holds_data_files(path: Path) -> bool:
+    """As opposed to pictures."""
+    return path.is_file() or any(is_batch(file) or _IDX_NAME.search(file.name) for file in entries(path))
+
+
 def read_images(path: Path) -> dict[str, Tensor]:
-    """`images`, from a .npy file or from a .npz file that holds them or one array. An attack's has `originals` too."""
+    """`images`, and perhaps their `originals` and `labels`, from a .npy or .npz file. Empty if it is a data set."""
     with reading(path, "images"):
+        if is_batch(path):
+            return {}
         require(path.suffix.lower() in (".npy", ".npz"), f"images {path} must be a folder, a .npy or a .npz file")
         arrays = _images_in_npz(path) if path.suffix.lower() == ".npz" else {"images": _read_npy(path)}
     try:
-        return {name: as_images(array[None] if array.ndim == 2 else array) for name, array in arrays.items()}
+        labels = arrays.pop("labels", None)
+        found = {name: as_images(array[None] if array.ndim == 2 else array) for name, array in arrays.items()}
+        require(len({each.shape for each in found.values()}) < 2, "images and originals differ in shape")
+        return found if labels is None else found | {"labels": as_split(found["images"].numpy(), labels).labels}
     except InputError as error:
         raise InputError(f"images {path}: {error}") from None
 
@@ -60,11 +70,12 @@ def _read_npy(path: Path) -> np.ndarray:
 
 def _images_in_npz(path: Path) -> dict[str, np.ndarray]:
     with open_npz(path) as arrays:
-        if {"images", "originals", "success"} <= set(arrays):
-            return {name: arrays[name] for name in ("images", "originals")}
-        names = ["images"] if "images" in arrays else arrays.files
-        require(len(names) == 1, f"images {path} must hold one array, or one named images; it holds {names}")
-        return {"images": arrays[names[0]]}
+        if "images" in arrays:
+            return {name: arrays[name] for name in ("images", "originals", "labels") if name in arrays}
+        if {"x_test", "x_train"} & set(arrays) and len(arrays) > 1:
+            return {}
+        require(len(arrays) == 1, f"images {path} must hold one array, or one named images; it holds {arrays.files}")
+        return {"images": arrays[arrays.files[0]]}
 
 
 def _read_npz(path: Path) -> Dataset:

@@ -1,7 +1,8 @@
-"""Detectors of adversarial images: the homology paper's rules, our profile, baselines, and their evaluation."""
+"""Detectors of adversarial images: our own two, the homology paper's rules, baselines, and their evaluation."""
 
 from tropbench.detectors.base import Batch, Clean, Detector, State
-from tropbench.detectors.baselines import FeatureSqueezing, LogitMargin, NonzeroPixels
+from tropbench.detectors.baselines import FeatureSqueezing, LogitMargin, Mahalanobis, NonzeroPixels
+from tropbench.detectors.denoising import DenoisedMargin, Denoising
 from tropbench.detectors.evasion import Evasion, evade
 from tropbench.detectors.fitted import Fitted, fit, load_detector, score_all
 from tropbench.detectors.lineup import All, lineup
@@ -13,6 +14,8 @@ __all__ = [
     "AverageNode",
     "Batch",
     "Clean",
+    "DenoisedMargin",
+    "Denoising",
     "Detector",
     "EdgeCount",
     "EdgeWeight",
@@ -20,6 +23,7 @@ __all__ = [
     "FeatureSqueezing",
     "Fitted",
     "LogitMargin",
+    "Mahalanobis",
     "MaxNode",
     "NonzeroPixels",
     "Profile",

@@ -1,13 +1,15 @@
 """What a detector is shown, and what it must provide."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tropbench.detectors.denoiser import train_denoiser
 from tropbench.errors import require
 from tropbench.progress import Progress, silent
 from tropbench.settings import Choice
@@ -28,6 +30,9 @@ class Batch:
     images: Tensor
     logits: np.ndarray
     persistences: list[Persistence]
+    """Empty if no detector needs them."""
+    features: np.ndarray
+    """What enters the last layer."""
 
     @property
     def predictions(self) -> np.ndarray:
@@ -44,18 +49,22 @@ def lead(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return values[is_own] - np.where(is_own, -np.inf, values).max(1)
 
 
-def observe(network: Network, images: Tensor, rho: Rho) -> Iterator[Batch]:
+def observe(network: Network, images: Tensor, rho: Rho, with_graphs: bool = True) -> Iterator[Batch]:
     """Batches end early where graphs are large, so memory depends on neither the count of images nor ρ."""
     rho_by_layer = network.rho_by_layer(rho)
-    logits, persistences, edges = [], [], 0
+    outputs, persistences, edges = [], [], 0
     for done, activity in enumerate(network.run(images), 1):
-        graph = network.graph(activity, rho_by_layer)
-        logits.append(activity.logits)
-        persistences.append(Persistence.of(graph))
-        edges += len(graph) + network.bounds[-1]
-        if len(logits) == _IMAGES_PER_BATCH or edges >= _EDGES_PER_BATCH or done == len(images):
-            yield Batch(network, images[done - len(logits) : done].cpu().float(), np.stack(logits), persistences)
-            logits, persistences, edges = [], [], 0
+        outputs.append((activity.logits, activity.inputs[-1].copy()))
+        edges += network.bounds[-1]
+        if with_graphs:
+            persistences.append(Persistence.of(network.graph(activity, rho_by_layer)))
+            edges += len(persistences[-1].graph)
+        if len(outputs) == _IMAGES_PER_BATCH or edges >= _EDGES_PER_BATCH or done == len(images):
+            logits, features = map(np.stack, zip(*outputs, strict=True))
+            yield Batch(
+                network, images[done - len(logits) : done].detach().cpu().float(), logits, persistences, features
+            )
+            outputs, persistences, edges = [], [], 0
 
 
 @dataclass(frozen=True)
@@ -91,6 +100,11 @@ class Clean:
             self.progress("Fitting", done, len(images))
 
     @cached_property
+    def denoiser(self) -> Callable[[int], State]:
+        """From a number of steps to the weights after that much training. Detectors share them."""
+        return cache(partial(train_denoiser, self.images, seed=self.seed, progress=self.progress))
+
+    @cached_property
     def scale(self) -> float:
         """The median weight of a clean image's edges: the unit of λ, which then scales with the network."""
         sample = self.images[torch.linspace(0, len(self.images) - 1, min(100, len(self.images))).long()]
@@ -103,12 +117,18 @@ class Clean:
 class Detector(Choice):
     """The options of `detector=`. An image is flagged when its score exceeds the threshold."""
 
+    needs_graphs: ClassVar[bool] = True
+
     def fit(self, clean: Clean) -> State:
         return {}
 
     def score(self, state: State, batch: Batch) -> np.ndarray:
         """One finite number for each image; the higher, the more suspicious."""
         raise NotImplementedError
+
+    def differentiable_score(self, state: State, network: Network, images: Tensor) -> Tensor | None:
+        """The same scores with their gradients, if they have any. The attacker who knows the detector follows them."""
+        return None
 
     def threshold(self, clean_scores: np.ndarray, false_positive_rate: float) -> float:
         """From the scores of clean images that `fit` has not seen.

@@ -2,10 +2,11 @@
 
 Each image starts from the nearest point that both fools the network and passes, among gradient attacks at several
 confidences and lines towards clean images of other classes.
-The search then shrinks the change a little, and rearranges it at that size until it passes again.
+Where the score has gradients, the search follows them too. Otherwise it shrinks the change a little, and rearranges it
+at random at that size until it passes again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, product
@@ -27,15 +28,19 @@ _MARGIN_SHARES = (0.05, 0.2, 0.45)
 """Of a clean image's usual margin. Below a half, a tropical layer can always reach them."""
 _LINES, _POINTS_PER_LINE, _GUIDES = 4, 8, 12
 _SHRINK, _PATCH_STEP, _GRADIENT_STEP = 0.97, 0.5, 0.2
+_GRADIENT_COST = 3
+"""A score with its gradient counts as so many queries."""
 
 
 @dataclass(frozen=True)
 class Evasion:
     queries: int = 500
     """Scores that the search may ask for each image. 0 skips it."""
+    images: int = 50
 
     def __post_init__(self) -> None:
         require_range("queries", self.queries, 0, 10**6)
+        require_range("images", self.images, 1)
 
 
 @strict_float32()
@@ -74,6 +79,13 @@ def evade(
     for points in islice(chain(confident, (originals.lerp(clean[end], share) for end, share in lines)), queries):
         search.judge(points)
         asked += 1
+    if fitted.detector.differentiable_score(fitted.state, fitted.network, originals[:1]) is not None:
+        steps = (queries - asked) // _GRADIENT_COST
+        for step in search.descend(
+            attack(originals, labels, gd=Ddn(steps=100), kappa=0.2 * usual_margin).images, steps
+        ):
+            progress("Evading", step + 1, steps)
+        return search.best, search.l2
     guides = nearest(classes == victim.logits(search.best).argmax(1)[:, None], _GUIDES)
     search.stand_on_best()
     for query in range(asked, queries):
@@ -96,12 +108,36 @@ class _Search:
         self.points, self.slopes = self.best.clone(), torch.zeros_like(self.best)
         self.margins, self.scores = torch.full_like(self.l2, torch.inf), torch.full_like(self.l2, torch.inf)
 
-    def judge(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def descend(self, points: Tensor, steps: int) -> Iterator[int]:
+        """As in DDN, the change's length follows success, and its direction the slope of whatever still fails."""
+        origins, way = self.originals.flatten(1), torch.zeros_like(points.flatten(1))
+        length = (points.flatten(1) - origins).norm(dim=1, keepdim=True).clamp(min=1e-3)
+        for step in range(steps):
+            scores, downhill = map(
+                torch.cat, zip(*map(self._score_slopes, points.split(self.fitted.network.rows)), strict=True)
+            )
+            evades, margins, slopes, _ = self.judge(points, scores.numpy())
+            left = 0.05 + 0.95 * (1 - step / steps) ** 2
+            length = length * (1 + left * torch.where(evades, -0.1, 0.03)[:, None])
+            # The score belongs to the predicted class, so it counts only once that is a wrong one.
+            way = 0.7 * way + L2.unit(slopes.flatten(1).where(margins[:, None] > 0, downhill.flatten(1)))
+            change = L2.unit(points.flatten(1) - origins - 0.25 * left * length * L2.unit(way))
+            points = (origins + length * change).clamp(0, 1).view_as(points)
+            yield step
+
+    @torch.enable_grad()
+    def _score_slopes(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        fitted, inputs = self.fitted, points.clone().requires_grad_()
+        scores = fitted.detector.differentiable_score(fitted.state, fitted.network, inputs)
+        assert scores is not None
+        return scores.detach(), torch.autograd.grad(scores.sum(), inputs)[0].nan_to_num(0, 0, 0)
+
+    def judge(self, points: Tensor, scores: np.ndarray | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Keep what evades. Returns where it does, by how much the model is still right, its slope, and the scores."""
         margins, slopes = map(torch.cat, zip(*(self._margins(points, rows) for rows in self._passes()), strict=True))
-        scores = self.fitted.score(points)
+        scores = self.fitted.score(points) if scores is None else scores
         l2 = (points - self.originals).flatten(1).norm(dim=1)
-        evades = (margins < 0) & torch.from_numpy(scores <= self.fitted.threshold)
+        evades = (margins < 0) & torch.from_numpy(scores <= self.fitted.threshold - 1e-4 * abs(self.fitted.threshold))
         nearer = evades & (l2 < self.l2)
         self.best[nearer], self.l2[nearer] = points[nearer], l2[nearer]
         return evades, margins.relu(), slopes, torch.from_numpy(scores.astype(np.float32))

@@ -1,4 +1,4 @@
-"""Our own detector: does the early part of an image's graph bear out the network's answer?
+"""A topological detector: can the network's answer be foretold from the early layers of an image's graph?
 
 The heavy edges of the early layers follow an image's strokes, and faint changes hardly move them. A regression
 learns from clean images which logits to expect of that profile. An attack must either stop just past the decision

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from tropbench.attacks.selection import Selection
 from tropbench.data import Split
 from tropbench.detectors.base import Clean, Detector
 from tropbench.detectors.evaluation import quality
-from tropbench.detectors.evasion import evade
+from tropbench.detectors.evasion import Evasion, evade
+from tropbench.detectors.everyday import Everyday
 from tropbench.detectors.fitted import Fitted, fit, score_all
 from tropbench.detectors.sets import CleanCounts, ImageSet, attacked_sets, places_in
 from tropbench.progress import Progress
@@ -30,22 +32,31 @@ class Evaluation:
     scored: Scored
 
     def metrics(self) -> dict[str, Any]:
-        """`rules` takes the attacks at every κ together."""
+        """`rules` takes the attacks of all kinds together."""
         (_, clean), *others = self.scored
 
         def rules(scores: np.ndarray) -> dict[str, Any]:
             rows = zip(self.fitted, clean, scores, strict=True)
             return {each.detector.name: asdict(quality(usual, own, each.threshold)) for each, usual, own in rows}
 
-        by_kappa: dict[float | None, dict[str, Any]] = {each.kappa: {"kappa": each.kappa} for each, _ in others}
-        for each, scores in others:
-            sizes = {"count": len(each.l2), "tried": each.tried, "mean_l2": float(each.l2.mean())}
-            by_kappa[each.kappa][each.kind] = sizes | {"rules": rules(scores)}
-        return {
+        described: list[dict[str, Any]] = [
+            {"count": len(each.l2), "tried": each.tried, "mean_l2": float(each.l2.mean()), "rules": rules(scores)}
+            for each, scores in others
+        ]
+        metrics: dict[str, Any] = {
             "rules": rules(np.concatenate([scores for each, scores in others if each.kind == "attack"], axis=1)),
-            "by_kappa": list(by_kappa.values()),
             "thresholds": {each.detector.name: each.threshold for each in self.fitted},
         }
+        pairs = [(each, own) for (each, _), own in zip(others, described, strict=True)]
+        for name, pooled in metrics["rules"].items():
+            shares = [own["rules"][name]["flagged"] for each, own in pairs if each.kind == "attack" and own["count"]]
+            pooled |= {"mean_caught": np.mean(shares or np.nan), "worst_caught": np.min(shares or np.nan)}
+        if others[0][0].name:
+            return metrics | {"by_attack": [{"name": each.name, "kind": each.kind} | own for each, own in pairs]}
+        by_kappa: dict[float | None, dict[str, Any]] = {each.kappa: {"kappa": each.kappa} for each, _ in others}
+        for each, own in pairs:
+            by_kappa[each.kappa][each.kind] = own
+        return metrics | {"by_kappa": list(by_kappa.values())}
 
 
 @dataclass(frozen=True)
@@ -61,26 +72,32 @@ class Protocol:
     """`attacks.attack` on this victim."""
     seed: int
     progress: Progress
+    store: Path | None = None
+    """Keeps fitted detectors."""
 
     def fit(self, detectors: Sequence[Detector], avoided: Iterable[Tensor]) -> list[Fitted]:
         """For scoring a user's images, which the fit avoids."""
         clean, held_out, _ = self._clean_images(avoided)
-        return fit(detectors, clean, held_out, self.false_positive_rate)
+        return fit(detectors, clean, held_out, self.false_positive_rate, self.store and self.store / self.victim.key)
 
-    def evaluate(self, detectors: Sequence[Detector], gd: Method, kappas: Iterable[float]) -> Evaluation:
+    def evaluate(self, detectors: Sequence[Detector], gd: Method, attacks: Everyday | Iterable[float]) -> Evaluation:
+        """`attacks` are the everyday ones, or the margins of targeted attacks, as in the homology paper."""
         clean, held_out, tested = self._clean_images()
         sets = [ImageSet("clean", None, tested, self.test.images(tested), torch.zeros(len(tested)), len(tested))]
-        # The largest κ goes first, so that one out of reach is refused before any long work.
-        for kappa in sorted(kappas, reverse=True):
-            sets[1:1] = attacked_sets(self.victim, self.attack, self.chosen, gd, kappa, sets[0], self.seed)
-        fitted = fit(detectors, clean, held_out, self.false_positive_rate)
+        if isinstance(attacks, Everyday):
+            sets += attacks.sets(self.victim, self.attack, self.chosen, gd, sets[0], self.seed)
+        else:
+            # The largest κ goes first, so that one out of reach is refused before any long work.
+            for kappa in sorted(attacks, reverse=True):
+                sets[1:1] = attacked_sets(self.victim, self.attack, self.chosen, gd, kappa, sets[0], self.seed)
+        fitted = fit(detectors, clean, held_out, self.false_positive_rate, self.store and self.store / self.victim.key)
         return Evaluation(clean, fitted, [(each, score_all(fitted, each.images, self.progress)) for each in sets])
 
-    def evade(self, evaluation: Evaluation, queries: int) -> tuple[np.ndarray, np.ndarray]:
+    def evade(self, evaluation: Evaluation, evasion: Evasion) -> tuple[np.ndarray, np.ndarray]:
         """Each chosen image's least L2 that fools the model, and its least that also passes the first detector."""
-        first, chosen = evaluation.fitted[0], self.chosen
+        first, chosen = evaluation.fitted[0], self.chosen[: evasion.images]
         options: dict[str, Any] = {
-            "queries": queries,
+            "queries": evasion.queries,
             "seed": self.seed,
             "attack": self.attack,
             "progress": self.progress,
@@ -91,7 +108,9 @@ class Protocol:
         for each, scores in evaluation.scored:
             if each.kind in ("attack", "rounded", "ink"):
                 rows, passes = torch.searchsorted(chosen.indices, each.sources).numpy(), scores[0] <= first.threshold
-                np.minimum.at(fools, rows, each.l2.numpy())
+                tried = rows < len(chosen)
+                passes &= tried
+                np.minimum.at(fools, rows[tried], each.l2.numpy()[tried])
                 np.minimum.at(evades, rows[passes], each.l2.numpy()[passes])
         return fools, evades
 

@@ -56,13 +56,21 @@ class ImageSet:
     images: Tensor
     l2: Tensor
     tried: int
+    name: str = ""
 
     @classmethod
     def of(
-        cls, kind: str, kappa: float | None, sources: Tensor, originals: Tensor, images: Tensor, qualifies: Tensor
+        cls,
+        kind: str,
+        kappa: float | None,
+        sources: Tensor,
+        originals: Tensor,
+        images: Tensor,
+        qualifies: Tensor,
+        name: str = "",
     ) -> "ImageSet":
         l2 = (images - originals).flatten(1).norm(dim=1)
-        return cls(kind, kappa, sources[qualifies], images[qualifies], l2[qualifies], len(images))
+        return cls(kind, kappa, sources[qualifies], images[qualifies], l2[qualifies], len(images), name)
 
 
 def attacked_sets(

@@ -12,7 +12,7 @@ _GPU_BYTES = 2**30
 def device_named(name: str) -> torch.device:
     best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     if name == "auto":
-        return best
+        return torch.device("cpu") if best.type == "mps" else best  # Apple's lacks operations that searches need.
     try:
         device = torch.device(name)
     except RuntimeError:

@@ -10,6 +10,18 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 
+Pair = tuple[int, int]
+
+_FEW_CHANNELS = 3
+
+
+def transposed_convolution(x: Tensor, weight: Tensor, stride: Pair, dilation: Pair, groups: int) -> Tensor:
+    """Without padding. Towards an image's few channels, torch's own kernel leaves most vector lanes idle."""
+    if not (x.is_cpu and groups == 1 and weight.shape[1] <= _FEW_CHANNELS):
+        return F.conv_transpose2d(x, weight, None, stride, 0, 0, groups, dilation)
+    height, width = ((x.shape[2 + i] - 1) * stride[i] + (weight.shape[2 + i] - 1) * dilation[i] + 1 for i in (0, 1))
+    return F.fold(weight.flatten(1).T @ x.flatten(2), (height, width), weight.shape[2:], dilation, 0, stride)
+
 
 def conv_tanh_average(x: Tensor, weight: Tensor, bias: Tensor, padding: tuple[int, int]) -> Tensor:
     """A few channels leave vector lanes idle. Treating each 2x2 cell of pixels as channels fills them."""
@@ -99,7 +111,7 @@ class _SparseBackward(torch.autograd.Function):
 @functools.cache
 def _spreader(rows: int, run: int, for_input: bool, for_weight: bool) -> Callable[..., None]:
     """Compiled for one filter size, so that its loops unroll. A filter is `rows` runs of adjacent numbers."""
-    import numba  # Takes a while, which networks without max pooling should not pay.
+    from tropbench.execution.compiled import compiled  # numba takes a while to import, and few networks need it.
 
     def spread(
         gradient: Any,
@@ -132,4 +144,4 @@ def _spreader(rows: int, run: int, for_input: bool, for_weight: bool) -> Callabl
 
     # numba files its cache by name. Variants under one name overwrite each other's code when two processes compile.
     spread.__qualname__ = f"spread_{rows}_{run}_{for_input}_{for_weight}"
-    return numba.njit(cache=True, nogil=True, fastmath=True)(spread)
+    return compiled(spread, nogil=True, fastmath=True)

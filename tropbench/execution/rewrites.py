@@ -1,9 +1,7 @@
 """Finding the blocks of a model's graph that have a faster kernel, and putting the kernel in their place."""
 
-import copy
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -12,19 +10,13 @@ from torch import Tensor, fx, nn
 
 from tropbench.errors import InputError
 from tropbench.execution import kernels
-from tropbench.models.graph import trace
+from tropbench.models.graph import arguments, pair, trace
 from tropbench.models.inference import seeded
 
 _BLOCKS: dict[tuple[str, ...], Callable[..., Tensor]] = {
     ("conv2d", "tanh", "avg_pool2d"): kernels.conv_tanh_average,
     ("conv2d", "relu", "max_pool2d"): kernels.conv_relu_max,
     ("conv2d", "max_pool2d", "relu"): kernels.conv_relu_max,
-}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "conv2d": {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1},
-    "avg_pool2d": {"input": None, "kernel_size": None, "stride": None, "padding": 0, "ceil_mode": False}
-    | {"count_include_pad": True, "divisor_override": None},
-    "max_pool2d": {"input": None, "kernel_size": None, "stride": None, "padding": 0, "dilation": 1, "ceil_mode": False},
 }
 
 
@@ -34,10 +26,8 @@ def with_kernels(model: nn.Module, probe: Tensor) -> fx.GraphModule | None:
     torch.empty(31 * 2**20, dtype=torch.uint8)
     if not (probe.is_cpu and probe.dtype == torch.float32 and probe.ndim == 4):
         return None
-    # Tracing may leave its symbols in a model's attributes, so it gets a copy that shares the tensors.
-    shared: dict[int, Any] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
     with suppress(InputError, RuntimeError):
-        module = trace(copy.deepcopy(model, shared))
+        module = trace(model)
         if sum([_fuse(node, module) for node in list(module.graph.nodes) if _operation(node) == "conv2d"]):
             for node in module.graph.find_nodes(op="call_method", target="view"):
                 node.target = "reshape"  # The kernels leave their output channels-last.
@@ -51,12 +41,7 @@ def _operation(node: fx.Node) -> str:
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
-    defaults = _DEFAULTS[_operation(node)]
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
-
-
-def _pair(value: Any) -> tuple[Any, ...]:
-    return tuple(value) * (2 // len(value)) if isinstance(value, tuple | list) and value else (value, value)
+    return arguments(_operation(node), node.args, node.kwargs)
 
 
 def _fuse(conv: fx.Node, module: fx.GraphModule) -> bool:
@@ -68,14 +53,14 @@ def _fuse(conv: fx.Node, module: fx.GraphModule) -> bool:
     if not kernel:
         return False
     own, pool = _arguments(conv), _arguments(next(node for node in block if "pool" in _operation(node)))
-    weight, padding = own["weight"], _pair(own["padding"])
+    weight, padding = own["weight"], pair(own["padding"])
     fits = (
         weight.op == "get_attr"
         and all(side % 2 for side in attrgetter(weight.target)(module).shape[2:])
         and own["bias"] is not None
         and all(isinstance(side, int) for side in padding)
-        and (*_pair(own["stride"]), *_pair(own["dilation"]), own["groups"], *_pair(pool.get("dilation", 1))) == (1,) * 7
-        and (*_pair(pool["kernel_size"]), *_pair(pool["stride"] or 2), *_pair(pool["padding"])) == (2, 2, 2, 2, 0, 0)
+        and (*pair(own["stride"]), *pair(own["dilation"]), own["groups"], *pair(pool.get("dilation", 1))) == (1,) * 7
+        and (*pair(pool["kernel_size"]), *pair(pool["stride"] or 2), *pair(pool["padding"])) == (2, 2, 2, 2, 0, 0)
         and not (pool["ceil_mode"] or pool.get("divisor_override"))
     )
     if fits:

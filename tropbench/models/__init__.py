@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from tropbench.models.bases import LeNet5, Model, ModifiedLeNet5, ResNet18, SmallCnn, Standardise, WideCnn
+from tropbench.models.bases import LeNet5, Model, ModifiedLeNet5, NormedCnn, ResNet18, SmallCnn, Standardise, WideCnn
 from tropbench.models.classifier import Classifier
 from tropbench.models.custom import Custom, Timm
 from tropbench.models.inference import accuracy, logits_of
@@ -32,6 +32,7 @@ __all__ = [
     "Model",
     "ModifiedLeNet5",
     "NoTop",
+    "NormedCnn",
     "ResNet18",
     "SmallCnn",
     "Standardise",

@@ -133,6 +133,22 @@ class SmallCnn(_Chain):
 
 
 @dataclass(frozen=True)
+class NormedCnn(_Chain):
+    """For interval training, which batch normalisation speeds up. The first layer learns to round each pixel."""
+
+    name = "normed_cnn"
+    standardise: bool = False
+    init: Literal["glorot", "torch", "truncated_normal"] = "torch"
+
+    def base(self, shape: Shape) -> list[nn.Module]:
+        layers: list[nn.Module] = []
+        for before, after, size, stride in ((shape[0], 8, 3, 1), (8, 32, 4, 2), (32, 64, 4, 2)):
+            layers += [nn.Conv2d(before, after, size, stride, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
+        layers.append(nn.Flatten())
+        return [*layers, _dense_after(layers, shape, 256), nn.BatchNorm1d(256), nn.ReLU()]
+
+
+@dataclass(frozen=True)
 class WideCnn(_Chain):
     """The homology paper's network. Its wide dense layer is the one that `top.features` sizes."""
 

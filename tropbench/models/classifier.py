@@ -23,7 +23,7 @@ class Classifier:
     """A frozen copy of a model, read for images of the shape, type and device of `like`. The model is not changed."""
 
     def __init__(self, model: nn.Module, like: Tensor) -> None:
-        self.module = frozen_copy(model)
+        self.module, self._unwatched = frozen_copy(model), frozen_copy(model)
         # Fixed images, so that what is learnt here is the same for every batch.
         self.probe = probe_images(like.shape[1:]).to(like)
         self.centres: Tensor | None = None
@@ -43,7 +43,7 @@ class Classifier:
 
     def graph(self) -> fx.GraphModule:
         """A new graph, to read or to rewrite. A model that cannot be traced is refused with the layer named."""
-        return trace(self.module)
+        return trace(self._unwatched)
 
     def _try_as_final(self, layer: TropicalLayer) -> None:
         """It is final if the logits are minus its tropical distances, up to a positive factor and a shift."""

@@ -10,12 +10,23 @@ from typing import Any
 from torch import fx, nn
 
 from tropbench.errors import InputError, first_line
+from tropbench.models.inference import sharing_copy
 from tropbench.models.tops import AsymmetricTropicalLayer, Maxout, TropicalLayer
 
 TOPS = (TropicalLayer, AsymmetricTropicalLayer, Maxout)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 
 _TRACING = threading.Lock()
+_POOLING = {"input": None, "kernel_size": None, "stride": None, "padding": 0}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "linear": {"input": None, "weight": None, "bias": None},
+    "conv2d": {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1},
+    "avg_pool2d": _POOLING | {"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
+    "max_pool2d": _POOLING | {"dilation": 1, "ceil_mode": False},
+    "adaptive_avg_pool2d": {"input": None, "output_size": None},
+    "adaptive_max_pool2d": {"input": None, "output_size": None},
+    "log_softmax": {"input": None, "dim": None},
+}
 
 
 def trace(model: nn.Module) -> fx.GraphModule:
@@ -23,7 +34,8 @@ def trace(model: nn.Module) -> fx.GraphModule:
 
     Each node's `meta` has its `operation`, such as "relu" or "conv2d", and the `layer` that it belongs to, in words.
     """
-    tracer, root = _Tracer(), nn.Sequential(model)  # The wrapper lets the model's own hooks be traced.
+    # Tracing may leave its symbols in a model's attributes, so it gets a copy. The wrapper has its hooks traced.
+    tracer, root = _Tracer(), nn.Sequential(sharing_copy(model))
     try:
         with _TRACING:
             module = fx.GraphModule(root, tracer.trace(root))
@@ -34,10 +46,22 @@ def trace(model: nn.Module) -> fx.GraphModule:
         name = getattr(target, "__name__", str(target))
         node.meta["operation"] = name.strip("_")
         node.meta["layer"] = _layer_name(node.meta.get("nn_module_stack", {}), model)
-        if node.args and (node.kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))):
+        node.meta["in_place"] = node.kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
+        if node.args and node.meta["in_place"]:
             _redirect_later_uses(node)
     module.recompile()
     return module
+
+
+def arguments(operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments by name. torch's built-in functions have no signature to ask."""
+    defaults = _DEFAULTS[operation]
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def pair(value: Any) -> tuple[Any, Any]:
+    """A size or a stride, down and across."""
+    return (value[0], value[-1]) if isinstance(value, tuple | list) and value else (value, value)
 
 
 def unreadable(layer: str, reason: str) -> InputError:

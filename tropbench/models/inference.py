@@ -71,13 +71,19 @@ def device_of(model: nn.Module, default: torch.device | str = "cpu") -> torch.de
 
 def frozen_copy(model: nn.Module) -> nn.Module:
     """In evaluation mode. It shares the weights, and computes no gradients for them."""
+    own: dict[int, Any] = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
+    own |= {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
+    return sharing_copy(model, own).eval()
+
+
+def sharing_copy(model: nn.Module, replaced: Mapping[int, Tensor] | None = None) -> nn.Module:
+    """New modules around the same tensors, apart from those replaced by their `id`."""
     # Activations that a model keeps from its last pass cannot be deep-copied, so they are shared too.
     kept = (value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor))
     shared: dict[int, Any] = {id(tensor): tensor.detach() for tensor in kept}
-    shared |= {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
-    shared |= {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
+    shared |= {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())} | dict(replaced or {})
     try:
-        return copy.deepcopy(model, shared).eval()
+        return copy.deepcopy(model, shared)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"the model must allow copy.deepcopy: {first_line(error)}") from error
 

@@ -19,9 +19,12 @@ _STYLE = {
 
 @contextmanager
 def drawing(path: Path, width: float = 6.0, height: float = 4.0) -> Iterator[Figure]:
-    """Yield an empty figure, sized in inches, and save it as a PNG. It needs no display."""
+    """Yield an empty figure, sized in inches, and save it as PNG and as PDF. It needs no display."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(width, height), dpi=130, layout="constrained")
         yield figure
         with replacing(path) as file:
             figure.savefig(file, format="png")
+        figure.set_layout_engine("none")  # It is laid out already.
+        with replacing(path.with_suffix(".pdf")) as file:
+            figure.savefig(file, format="pdf", metadata={"CreationDate": None})

@@ -23,8 +23,35 @@ SET_NAMES = {
 
 
 def detection_tables(metrics: Metrics, subject: str, with_published: bool) -> list[Table]:
-    tables = [_detection(metrics, subject, with_published), _controls(metrics), _sets(metrics, with_published)]
+    if "by_attack" in metrics:
+        tables = [_caught(metrics, subject), _everyday_sets(metrics)]
+    else:
+        tables = [_detection(metrics, subject, with_published), _controls(metrics), _sets(metrics, with_published)]
     return [*tables, _evasion(metrics["evasion"])] if "evasion" in metrics else tables
+
+
+def _caught(metrics: Metrics, subject: str) -> Table:
+    attacks, noises = ([each for each in metrics["by_attack"] if each["kind"] == kind] for kind in ("attack", "noise"))
+    header = [*(each["name"] for each in attacks), "Mean", "Worst", *(each["name"] for each in noises), "Clean"]
+    rows = []
+    for name, pooled in metrics["rules"].items():
+        caught, flagged = ([each["rules"][name]["flagged"] for each in sets] for sets in (attacks, noises))
+        shares = [*caught, pooled["mean_caught"], pooled["worst_caught"], *flagged, pooled["false_positive_rate"]]
+        rows.append([name, *(percent(share, 0) for share in shares[:-1]), percent(shares[-1])])
+    note = (
+        f"The share flagged: of the successful attacks, of noisy images whose prediction stayed, and of "
+        f"{metrics['clean']['test']} clean ones. Thresholds aim at {percent(metrics['false_positive_rate'])} false "
+        "positives, but the homology paper's four rules set their own."
+    )
+    return Table("detection", f"Detection of {subject}", ["Detector", *header], rows, note)
+
+
+def _everyday_sets(metrics: Metrics) -> Table:
+    rows = [
+        [each["name"], f"{each['count']}/{each['tried']}", number(each["mean_l2"])] for each in metrics["by_attack"]
+    ]
+    note = "All are rounded to 8 bits. An attack counts if it fools the model, and noise if the prediction stays."
+    return Table("detection_sets", "Distortion", ["Images", "Counted", "Mean L2"], rows, note)
 
 
 def _detection(metrics: Metrics, subject: str, with_published: bool) -> Table:

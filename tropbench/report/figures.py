@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from tropbench.report.canvas import drawing
 
 
-def draw_learning_curve(path: Path, history: Sequence[Mapping[str, float]], has_cuts: bool) -> None:
+def draw_learning_curve(path: Path, history: Sequence[Mapping[str, float]], has_cuts: bool, measure: str) -> None:
     epochs = range(1, len(history) + 1)
     with drawing(path, 8, 3) as figure:
         loss, accuracy = figure.subplots(1, 2)
@@ -17,13 +17,13 @@ def draw_learning_curve(path: Path, history: Sequence[Mapping[str, float]], has_
         loss.set(ylabel="training loss", yscale="log")
         accuracy.plot(epochs, [epoch["validation_accuracy"] for epoch in history], marker=".", label="clean")
         if history[0]["robust_accuracy"] is not None:
-            accuracy.plot(epochs, [epoch["robust_accuracy"] for epoch in history], marker=".", label="under PGD")
+            accuracy.plot(epochs, [epoch["robust_accuracy"] for epoch in history], marker=".", label=measure)
             accuracy.legend()
         accuracy.set(ylabel="validation accuracy")
         accuracy.yaxis.set_major_formatter(PercentFormatter(1))
         for axes in (loss, accuracy):
             axes.set_xlabel("epoch")
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             for epoch in epochs[1:] if has_cuts else []:
                 if history[epoch - 1]["rate"] != history[epoch - 2]["rate"]:
                     axes.axvline(epoch - 0.5, color="grey", linestyle=":")
@@ -72,3 +72,28 @@ def draw_robustness(path: Path, distances: Mapping[str, np.ndarray], images: int
         axes.set(xlabel=f"{norm} radius", ylabel="robust accuracy", xlim=(0, reach), ylim=(0, 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         figure.legend(loc="outside right upper")
+
+
+def draw_bounds(
+    path: Path, curves: Mapping[str, tuple[np.ndarray | None, np.ndarray]], norm: str, is_named: bool = True
+) -> None:
+    """By name, each image's proved radius, if there is one, and its attack's distance. The truth lies between."""
+    reach = max(1.15 * np.quantile(np.nan_to_num(distance, posinf=0), 0.98) for _, distance in curves.values()) or 1
+    radii = np.linspace(0, reach, 400)
+    with drawing(path, 7, 4) as figure:
+        axes = figure.subplots()
+        for name, (proved, distance) in curves.items():
+            attacked = (distance[:, None] > radii).mean(0)
+            (line,) = axes.plot(radii, attacked, label=_as_text(name) or "not broken by the attack")
+            if proved is not None:
+                lower, colour = (proved[:, None] > radii).mean(0), line.get_color()
+                axes.plot(radii, lower, "--", color=colour, label=None if name else "proved")
+                axes.fill_between(radii, lower, attacked, color=colour, alpha=0.1, linewidth=0)
+        axes.set(xlabel=f"{norm} radius", ylabel="robust accuracy", xlim=(0, reach), ylim=(0, 1.02))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if is_named:
+            figure.legend(loc="outside right upper")
+
+
+def _as_text(name: str) -> str:
+    return name.replace("$", r"\$")

@@ -1,7 +1,8 @@
-"""A run, sweep or reproduction as one HTML page that needs no other file."""
+"""A run, or a folder of runs, as one HTML page that needs no other file."""
 
 import base64
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,10 @@ import jinja2
 
 from tropbench.errors import reading, require
 from tropbench.files import require_writable, write_atomically
-from tropbench.report.results import RESULT, Failure, Result, load_outcome, load_result
+from tropbench.report.results import Failure, Part, Result
+from tropbench.report.rows import differences, finished, inside, jobs_of
+from tropbench.report.sweep_table import headline_cell
+from tropbench.report.tables import DASH, Table
 
 MAX_PICTURE_BYTES = 200 * 2**20
 
@@ -17,16 +21,45 @@ MAX_PICTURE_BYTES = 200 * 2**20
 @dataclass(frozen=True)
 class _Section:
     name: str
+    folder: str
     outcome: Result | Failure
     pictures: list[tuple[str, str]]
     """Base64 of each PNG, and its caption."""
     parts: list["_Section"]
 
 
-def write_page(folder: Path) -> Path:
-    """Write report.html into a run folder, from what is saved there."""
-    require(folder.is_dir(), f"{folder} is not a folder")
-    require((folder / RESULT).exists(), f"{folder} holds no {RESULT}: it is not the folder of a finished run")
+def overview(runs: Sequence[Part]) -> Table:
+    rows = []
+    for run, differing in zip(runs, _in_words(runs), strict=True):
+        if isinstance(result := run.outcome, Failure):
+            rows.append([DASH, run.folder, DASH, differing, result.cause])
+        else:
+            headline = ", ".join(f"{each.label} {headline_cell([each])}" for each in result.headlines[:2])
+            time = finished(run)[:16].replace("T", " ")
+            rows.append(
+                [time, run.folder, result.command, differing, f"{len(result.parts)} jobs" if result.parts else headline]
+            )
+    return Table("runs", "Runs", ["Finished", "Folder", "Command", "What differs", "Headline"], rows)
+
+
+def _in_words(runs: Sequence[Part]) -> list[str]:
+    """What sets each run apart from the others of its command. For a sweep, that is what it varied."""
+    words = {}
+    for command in {getattr(run.outcome, "command", "") for run in runs}:
+        alike = [run for run in runs if getattr(run.outcome, "command", "") == command]
+        for run, own in zip(alike, differences(alike), strict=True):
+            words[run.folder] = " ".join(
+                f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}"
+                for key, value in own.items()
+                if value is not None
+            )
+            if isinstance(run.outcome, Result) and run.outcome.parts:
+                words[run.folder] = run.outcome.invocation.split(" ", 2)[-1]
+    return [words[run.folder] for run in runs]
+
+
+def write_page(folder: Path, runs: Sequence[Part]) -> Path:
+    """Write report.html into the folder of a run or of many, from what is saved there."""
     require_writable(folder, "report")
     size = sum(
         picture.stat().st_size for picture in folder.rglob("*.png") if picture.parent.parent.name != "adversarial"
@@ -38,27 +71,23 @@ def write_page(folder: Path) -> Path:
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["indented"] = lambda value: json.dumps(value, indent=2, ensure_ascii=False)
-    with reading(folder / RESULT, "result"):
-        page = environment.get_template("page.html").render(
-            run=_section(folder, folder.resolve().name, load_result(folder))
-        )
+    with reading(folder, "the results in"):
+        sections = _sections(folder, runs)
+        is_one = runs[0].folder == "."
+        options = {"run": sections[0]} if is_one else {"overview": overview(runs), "runs": sections}
+        page = environment.get_template("page.html").render(options, name=folder.resolve().name)
     write_atomically(folder / "report.html", page)
     return folder / "report.html"
 
 
-def _section(folder: Path, name: str, outcome: Result | Failure) -> _Section:
-    if isinstance(outcome, Failure):
-        return _Section(name, outcome, [], [])
-    pictures = [(_encoded(_inside(folder, file)), caption) for file, caption in outcome.figures.items()]
-    parts = [_section(folder / part, part, load_outcome(_inside(folder, part))) for part in outcome.parts]
-    return _Section(name, outcome, pictures, parts)
-
-
-def _inside(folder: Path, name: str) -> Path:
-    """A result from someone else must not pull other files of this machine into the page."""
-    path = (folder / name).resolve()
-    require(folder.resolve() in path.parents, f"{folder / RESULT} names {name}, which lies outside its folder")
-    return path
+def _sections(folder: Path, runs: Sequence[Part]) -> list[_Section]:
+    sections = []
+    for run, differing in zip(runs, _in_words(runs), strict=True):
+        figures = run.outcome.figures if isinstance(run.outcome, Result) else {}
+        pictures = [(_encoded(inside(folder / run.folder, file)), caption) for file, caption in figures.items()]
+        jobs = [job for job in jobs_of(folder, run) if job is not run]
+        sections.append(_Section(differing, run.folder, run.outcome, pictures, _sections(folder, jobs)))
+    return sections
 
 
 def _encoded(path: Path) -> str:

@@ -117,6 +117,23 @@ def robust_table(results: Sequence[Result]) -> Table:
     return Table("robust", title, [*header, "Over the linear top", "Signs"], rows, note)
 
 
+def certified_table(results: Sequence[Result]) -> Table:
+    rows = []
+    for result in results:
+        config, at = result.config, result.metrics["certified_accuracy"][0]
+        shares = (result.metrics["clean_accuracy"], 1 - at["broken"], at["proved"])
+        rows.append(
+            [
+                *(config["model"]["name"], f"{at['radius']:.4g}", config["top"]["name"]),
+                *(percent(share, 2) for share in shares),
+                " to ".join(map(percent, at["interval"])),
+            ]
+        )
+    header = ["Model", f"{_norm(results)} radius", "Top", "Clean", "Attacked", "Proved", "95% interval of proved"]
+    note = f"{_setting(results)} The true robust accuracy lies between the proved and the attacked one."
+    return Table("certified", "Accuracy of tops trained for intervals", header, rows, note)
+
+
 def _with_interval(values: np.ndarray) -> str:
     from scipy import stats  # Slow to import, and Table 1 should come at once.
 

@@ -21,7 +21,9 @@ def sweep_table(command: str, parts: Sequence[Part]) -> Table:
     rows = []
     for values, group in groups.items():
         finished = [part.outcome for part in group if isinstance(part.outcome, Result)]
-        cells = [_cell([h for result in finished for h in result.headlines if h.label == label]) for label in labels]
+        cells = [
+            headline_cell([h for result in finished for h in result.headlines if h.label == label]) for label in labels
+        ]
         causes = "; ".join(filter(None, map(_cause, group)))
         rows.append([*values, *[str(len(finished))] * over_seeds, *cells, *[causes] * any_failed])
     header = [*keys, *["Seeds"] * over_seeds, *labels, *["Failed"] * any_failed]
@@ -38,7 +40,7 @@ def _cause(part: Part) -> str:
     return f"job {part.folder}: {part.outcome.cause}"
 
 
-def _cell(headlines: list[Headline]) -> str:
+def headline_cell(headlines: list[Headline]) -> str:
     if not headlines:
         return DASH
     missing = math.inf if headlines[0].may_be_infinite else math.nan

@@ -27,6 +27,9 @@ _LATEX = str.maketrans(
         "≤": r"$\le$",
         "≥": r"$\ge$",
     }
+    | {
+        letter: rf"{{\fontencoding{{T1}}\selectfont {letter}}}" for letter in '«»ÐðÞþ"'
+    }  # The default encoding lacks them.
     | {"κ": r"$\kappa$", "τ": r"$\tau$", "λ": r"$\lambda$", "ρ": r"$\rho$"}
 )
 _BEYOND_PDFLATEX = re.compile("[^\x20-\x7e\xa1-\xff]")

@@ -102,6 +102,8 @@ def composed(command: str, *words: str) -> Composition:
         launcher: Any = OmegaConf.to_container(own.launcher)
     if (name := own.runtime.choices["hydra/launcher"]) in options("cluster"):
         said = written | {word.partition("=")[0].lstrip("+") for word in words}
+        if said & {"hydra.launcher.mem_per_cpu", "hydra.launcher.mem_per_gpu"}:
+            said.add("hydra.launcher.mem_gb")  # sbatch takes only one of the three.
         launcher |= {
             key: value for key, value in _load(f"cluster/{name}").items() if f"hydra.launcher.{key}" not in said
         }

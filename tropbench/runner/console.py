@@ -3,7 +3,7 @@
 import datetime
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from rich.console import Console
 
 from tropbench.progress import Progress
 from tropbench.report.results import Result
+from tropbench.report.tables import Table
 
 _SECONDS_BETWEEN_LINES = 10
 _WIDTH_WITHOUT_TERMINAL = 240
@@ -88,9 +89,14 @@ class _Lines(_Stages):
 
 
 def show(result: Result, folder: Path) -> None:
+    show_tables(result.tables)
+    print(*filter(None, (result.summary, f"Results: {folder}")), sep="\n", flush=True)
+
+
+def show_tables(tables: Sequence[Table]) -> None:
     width = None if sys.stdout.isatty() else _WIDTH_WITHOUT_TERMINAL
     console = Console(width=width, markup=False, emoji=False, highlight=False)
-    for table in result.tables:
+    for table in tables:
         columns = (rich.table.Column(title, overflow="fold") for title in table.header)
         grid = rich.table.Table(*columns, box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for row in table.rows:
@@ -99,5 +105,3 @@ def show(result: Result, folder: Path) -> None:
         console.print(grid)
         if table.note:
             console.print(table.note, end="\n\n")
-    for line in filter(None, (result.summary, f"Results: {folder}")):
-        console.print(line, soft_wrap=True)

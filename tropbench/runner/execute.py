@@ -16,6 +16,7 @@ from tropbench import __version__
 from tropbench.commands.base import Context, Outcome
 from tropbench.errors import Inapplicable, InputError, first_line, require
 from tropbench.files import write_atomically
+from tropbench.report.curves import draw_curves
 from tropbench.report.results import (
     FAILURE,
     RESULT,
@@ -27,6 +28,7 @@ from tropbench.report.results import (
     save_failure,
     save_result,
 )
+from tropbench.report.rows import write_jobs
 from tropbench.report.sweep_table import sweep_table
 from tropbench.runner.compose import command_module
 from tropbench.runner.console import Terminal
@@ -48,7 +50,11 @@ def execute(job: Job, folder: Path, invocation: str, terminal: Terminal) -> None
     parts = [Part(part.folder, part.varied, load_outcome(folder / part.folder)) for part in job.parts]
     with terminal.progress() as progress:
         context = Context(folder, terminal.say, progress, parts)
-        outcome = _gather(job, parts) if job.is_sweep else command_module(job.command).run(job.settings, context)
+        outcome = (
+            _gather(job, folder, parts) if job.is_sweep else command_module(job.command).run(job.settings, context)
+        )
+    if job.only_gathers:
+        write_jobs(folder, parts)
     shown = [part.folder for part in parts if job.only_gathers]
     outcome = replace(outcome, evidence=_with_release(outcome.evidence))
     save_result(folder, Result(job.command, invocation, job.config(), _environment(), **vars(outcome), parts=shown))
@@ -79,13 +85,13 @@ def attempt(job: Job, folder: Path, invocation: str, terminal: Terminal) -> None
         write_atomically(folder / "traceback.txt", traceback.format_exc())
 
 
-def _gather(job: Job, parts: list[Part]) -> Outcome:
+def _gather(job: Job, folder: Path, parts: list[Part]) -> Outcome:
     jobs = [
         {"folder": part.folder, "varied": part.varied}
         | ({"metrics": part.outcome.metrics} if isinstance(part.outcome, Result) else {"failure": asdict(part.outcome)})
         for part in parts
     ]
-    return Outcome({"jobs": jobs}, [sweep_table(job.command, parts)])
+    return Outcome({"jobs": jobs}, [sweep_table(job.command, parts)], draw_curves(folder, parts))
 
 
 def _environment() -> dict[str, Any]:

@@ -21,8 +21,10 @@ SETTINGS, _LOCK = "settings.json", ".lock"
 @contextmanager
 def claimed(job: Job) -> Iterator[Path]:
     """The job's folder, ours alone. If the job is then refused before it wrote anything, the folder goes again."""
-    folder = job.settings.out or _unused_folder(job.command)
-    made = list(takewhile(lambda path: not _exists(path), [folder, *folder.parents]))
+    home = job.settings.out or Path("outputs", job.command).absolute()
+    made = list(takewhile(lambda path: not _exists(path), [home, *home.parents]))
+    if (folder := job.settings.out or _unused_folder(home)) != home:
+        made.insert(0, folder)
     require_writable(folder, "out")
     record = {"format": FORMAT, "command": job.command, "config": job.config()}
     is_new = _check_usable(folder, record, job.settings.resume)
@@ -39,7 +41,8 @@ def claimed(job: Job) -> Iterator[Path]:
         refused = True
         raise
     finally:
-        (folder / _LOCK).unlink(missing_ok=True)
+        with suppress(PermissionError):  # On Windows, releasing the lock removes it.
+            (folder / _LOCK).unlink(missing_ok=True)
         lock.release()
         if refused and is_new and _contents(folder) == [SETTINGS]:
             (folder / SETTINGS).unlink()
@@ -54,8 +57,7 @@ def _exists(path: Path) -> bool:
     return False
 
 
-def _unused_folder(command: str) -> Path:
-    parent = Path("outputs", command).absolute()
+def _unused_folder(parent: Path) -> Path:
     require_writable(parent, "out")
     stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in count():

@@ -1,8 +1,11 @@
 """Handing jobs to one of Hydra's launchers."""
 
 import os
+import signal
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +15,19 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig
 
-from tropbench.errors import Unfinished, first_line
+from tropbench.errors import Unfinished, first_line, require
 from tropbench.runner.compose import CONF, quoted
 
 _GPUS = "CUDA_VISIBLE_DEVICES"
+_SUBMITIT = ("local", "slurm")
+
+
+@dataclass(frozen=True)
+class Task:
+    run: Callable[[], None]
+    has_ended: Callable[[], bool]
+    """With a result or with a failure of its own."""
+    give_up: Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -32,28 +44,75 @@ class Launcher:
     def is_inline(self) -> bool:
         return self.kind == "basic"
 
-    def run(self, jobs: Sequence[Callable[[], None]], folder: Path) -> None:
-        if self.is_inline or not jobs:
-            for job in jobs:
-                job()
+    def require_usable(self, folder: Path) -> None:
+        require(
+            self.config.get("n_jobs") != 0, "hydra.launcher.n_jobs must not be 0: give a number, or -1 for all cores"
+        )
+        require(self.kind not in _SUBMITIT or "%" not in str(folder), f"submitit takes the % in {folder} for a pattern")
+
+    def run(self, tasks: Sequence[Task], folder: Path) -> None:
+        if self.is_inline or not tasks:
+            for task in tasks:
+                task.run()
             return
-        config, threads = self._share_machine(len(jobs))
+        own = folder / ".launcher" / uuid.uuid4().hex[:8]
+        try:
+            self._launch(tasks, own)
+        except KeyboardInterrupt:
+            self._settle(own, cancel=True)
+            raise
+        except BrokenProcessPool:
+            # A worker that dies takes joblib's others with it. Those that were running run again, each alone.
+            left, workers = (
+                [task for task in tasks if not task.has_ended()],
+                self._share_machine(len(tasks))[0]["n_jobs"],
+            )
+            for part in [*([task] for task in left[:workers]), left[workers:]] if len(tasks) > 1 else ():
+                self.run(part, folder)
+        except Exception as error:
+            # submitit gives up at the first job that dies, while the others run on.
+            if not self._settle(own, cancel=False):
+                raise Unfinished(f"the {self.kind} launcher failed: {first_line(error)}") from error
+        for task in tasks:
+            if not task.has_ended():
+                task.give_up(f"its process ended early, perhaps killed for lack of memory or time: see {own}")
+
+    def _launch(self, tasks: Sequence[Task], folder: Path) -> None:
+        config, threads = self._share_machine(len(tasks))
         pools = {f"{pool}_NUM_THREADS": str(threads) for pool in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
         gpus = self._inherited_gpus()
 
         def run_job(job: DictConfig) -> None:
             with _environment(gpus):
-                jobs[job.number]()
+                tasks[job.number].run()
 
-        words = [f"hydra.sweep.dir={quoted(folder / '.launcher')}", f"number=range({len(jobs)})"]
+        words = [f"hydra.sweep.dir={quoted(folder)}", f"number=range({len(tasks)})"]
         ConfigStore.instance().store("planned", config, group="hydra/launcher")
         with _environment(pools), hydra.initialize_config_dir(str(CONF), "tropbench", version_base="1.3"):
             sweeper = GlobalHydra.instance().hydra
             assert sweeper
-            try:
-                sweeper.multirun("launch", run_job, words, with_log_configuration=False)
-            except Exception as error:
-                raise Unfinished(f"the {self.kind} launcher failed: {first_line(error)}") from error
+            sweeper.multirun("launch", run_job, words, with_log_configuration=False)
+
+    def _settle(self, folder: Path, cancel: bool) -> bool:
+        """Wait for submitit's jobs, which Hydra keeps no handle on. Returns whether there were any."""
+        names = [path.parent.name for path in folder.glob(".submitit/*/*_submitted.pkl")]
+        try:
+            if self.kind == "slurm":
+                import submitit
+
+                for job in [submitit.SlurmJob[None](folder / ".submitit" / "%j", name) for name in names]:
+                    job.cancel(check=False) if cancel else job.wait()
+            else:  # A local job is named after its process, a child of this one.
+                for name in names:
+                    with suppress(ChildProcessError):
+                        if os.waitpid(int(name), os.WNOHANG)[0] == 0:
+                            os.kill(int(name), signal.SIGINT if cancel else 0)
+                            os.waitpid(int(name), 0)
+        except KeyboardInterrupt:
+            if not cancel:
+                self._settle(folder, cancel=True)
+            raise
+        return bool(names)
 
     def _share_machine(self, jobs: int) -> tuple[dict[str, Any], int]:
         """A config and a number of threads under which local workers together use each core once."""
@@ -61,7 +120,9 @@ class Launcher:
 
         config = dict(self.config)
         if self.kind == "joblib":
-            jobs = config["n_jobs"] = min(jobs, joblib.effective_n_jobs(config["n_jobs"]))
+            wanted = joblib.effective_n_jobs(config["n_jobs"])
+            # With one worker joblib would run the job in this process, and die with it.
+            jobs, config["n_jobs"] = min(jobs, wanted), min(max(jobs, 2), wanted)
         elif self.kind != "local":
             return config, config.get("cpus_per_task") or 1
         return config, max(1, joblib.cpu_count() // jobs)

@@ -10,12 +10,12 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from tropbench.errors import InputError, Unfinished, require
-from tropbench.report.results import Failure, load_outcome, load_result
+from tropbench.report.results import FAILURE, RESULT, Failure, load_outcome, load_result, save_failure
 from tropbench.runner import overrides
 from tropbench.runner.console import Terminal, show
 from tropbench.runner.execute import attempt, execute, require_still_true
 from tropbench.runner.folders import claimed
-from tropbench.runner.launch import Launcher
+from tropbench.runner.launch import Launcher, Task
 from tropbench.runner.plan import Job, plan
 from tropbench.settings import as_dict
 
@@ -30,6 +30,7 @@ def run_command(command: str, words: list[str], multirun: bool, cfg: str | None)
         return
     invocation = shlex.join(["tropbench", command, *["-m"] * multirun, *words])
     with claimed(root) as folder, _stoppable(folder):
+        launcher.require_usable(folder)
         for path, job in root.walk():
             require_still_true(job, folder / path)
         _run_parts(root, folder, invocation, launcher)
@@ -50,9 +51,18 @@ def _run_parts(root: Job, folder: Path, invocation: str, launcher: Launcher) -> 
             terminal.say(" ".join([job.command, *(f"{key}={value}" for key, value in job.varied.items())]))
         attempt(job, folder / path, invocation, terminal)
 
+    def task(path: str, job: Job) -> Task:
+        own = folder / path
+        (own / FAILURE).unlink(missing_ok=True)
+        return Task(
+            partial(run, path, job),
+            lambda: (own / RESULT).exists() or (own / FAILURE).exists(),
+            lambda cause: save_failure(own, Failure("error", cause)),
+        )
+
     for merging in (False, True):
         wave = [(path, job) for path, job in jobs if bool(job.parts) == merging and not job.only_gathers]
-        launcher.run([partial(run, path, job) for path, job in wave], folder)
+        launcher.run([task(path, job) for path, job in wave], folder)
     for path, job in jobs:
         if job.only_gathers:
             run(path, job)

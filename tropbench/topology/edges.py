@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self, SupportsInt
 
 import numpy as np
-from numba import njit
+
+from tropbench.execution.compiled import compiled
 
 # How far the search for the lightest kept weight descends in one round.
 _DESCENT = np.float32(0.8)
@@ -57,7 +58,7 @@ class Fanout:
         return _prefixes(activations, rho, *vars(self).values())
 
 
-@njit(cache=True)
+@compiled
 def heaviest(sources: np.ndarray, targets: np.ndarray, signals: np.ndarray, rho: float) -> Edges:
     """For a layer that has so few edges that they can all be listed."""
     weights = np.abs(signals)
@@ -66,13 +67,13 @@ def heaviest(sources: np.ndarray, targets: np.ndarray, signals: np.ndarray, rho:
     return sources[chosen], targets[chosen], signals[chosen]
 
 
-@njit(cache=True)
+@compiled
 def _kept(nonzero: SupportsInt, rho: float) -> int:
     # The nudge makes 0.29 of 100 come to 29, not 28.
     return max(1, int(nonzero) - int(rho * int(nonzero) + 1e-6))
 
 
-@njit(cache=True)
+@compiled
 def _ranked(weights: np.ndarray, rank: int) -> np.float32:
     """The highest level that `rank` weights reach, but at least the lightest weight that counts.
 
@@ -88,12 +89,12 @@ def _ranked(weights: np.ndarray, rank: int) -> np.float32:
     return _as_float(low)
 
 
-@njit(cache=True)
+@compiled
 def _as_float(bits: SupportsInt) -> np.float32:
     return np.int32(bits).view(np.float32)
 
 
-@njit(cache=True)
+@compiled
 def _largest(bits: np.ndarray) -> np.int32:
     largest = np.int32(0)
     for index in range(len(bits)):
@@ -101,7 +102,7 @@ def _largest(bits: np.ndarray) -> np.int32:
     return largest
 
 
-@njit(cache=True)
+@compiled
 def _reaching(values: np.ndarray, level: np.float32) -> np.ndarray:
     """np.flatnonzero(values >= level), without a branch to mispredict."""
     found, count = np.empty(len(values), np.uint32), 0
@@ -111,7 +112,7 @@ def _reaching(values: np.ndarray, level: np.float32) -> np.ndarray:
     return found[:count]
 
 
-@njit(cache=True)
+@compiled
 def _prefixes(
     activations: np.ndarray,
     rho: float,
@@ -139,7 +140,7 @@ def _prefixes(
     return sources[:count], targets[:count], signals[:count]
 
 
-@njit(cache=True)
+@compiled
 def _first_weights(activations: np.ndarray, tops: np.ndarray) -> np.ndarray:
     weights = np.empty(len(tops), np.float32)
     for source in range(len(tops)):
@@ -147,7 +148,7 @@ def _first_weights(activations: np.ndarray, tops: np.ndarray) -> np.ndarray:
     return weights
 
 
-@njit(cache=True)
+@compiled
 def _find_floor(
     activations: np.ndarray,
     wanted: int,

@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor, nn
 
 from tropbench.errors import InputError, require
+from tropbench.execution.compiled import compiled
 from tropbench.models.graph import unreadable
-from tropbench.topology.chain import Chain, Link
 from tropbench.topology.edges import Edges
 from tropbench.topology.layers import READERS, Layer
+from tropbench.topology.wiring import Link, Wiring
 
 Rho = float | Sequence[float]
 """The share of each layer's non-zero edges that is dropped, lightest first: one for all, or one per layer."""
@@ -60,8 +60,8 @@ class Graph:
         return Graph(self.sources[edges], self.targets[edges], self.signals[edges], self.bounds)
 
     def layer(self, index: int) -> "Graph":
-        """The edges from level `index` to the next."""
-        start, stop = np.searchsorted(self.sources, np.array(self.bounds[index : index + 2], np.int32))
+        """The edges into level `index` + 1. Without skip connections, they all come from level `index`."""
+        start, stop = np.searchsorted(self.targets, np.array(self.bounds[index + 1 : index + 3], np.int32))
         return self.select(slice(start, stop))
 
 
@@ -76,18 +76,18 @@ class Activity:
 
 
 class Network:
-    """A model read as a chain of layers, for images of one shape. The model itself is left untouched."""
+    """A model read as layers of neurons, for images of one shape. The model itself is left untouched."""
 
     def __init__(self, model: nn.Module, image_shape: Sequence[int]) -> None:
         self.image_shape = tuple(image_shape)
         probe = torch.rand(3, *image_shape, generator=torch.Generator().manual_seed(0))
         probe[0], probe[1] = 0, 1
-        self._chain = Chain(model, probe)
-        links = self._chain.links
+        self._wiring = Wiring(model, probe)
+        links = self._wiring.links
         self.shapes = [self.image_shape, *(tuple(link.call.output.shape[1:]) for link in links)]
         self.bounds = tuple(np.cumsum([0, *(np.prod(shape) for shape in self.shapes)]).tolist())
         require(self.bounds[-1] <= MAX_NEURONS, f"the model has more than {MAX_NEURONS:,} neurons")
-        self._gains = _gains(links[0], probe)
+        self._feeds = [_Feed(link, probe) for link in links]
         self._layers = [_read(link) for link in links]
 
     @property
@@ -100,23 +100,32 @@ class Network:
         require(len(values) in (1, layers), f"rho must have 1 value or {layers}, one per layer, got {len(values)}")
         return values * (layers // len(values))
 
+    @property
+    def rows(self) -> int:
+        """How many images one pass may take."""
+        return min(128, 1 + _NEURONS_PER_BATCH // self.bounds[-1])
+
+    def logits(self, images: Tensor) -> Tensor:
+        """One pass on the CPU, which is differentiable in the images."""
+        return self._wiring(images)[1]
+
     def run(self, images: Tensor) -> Iterator[Activity]:
         """Holds one batch at a time, however many images there are."""
         self.require_images(images)
-        for batch in images.split(min(128, 1 + _NEURONS_PER_BATCH // self.bounds[-1])) if len(images) else ():
+        for batch in images.split(self.rows) if len(images) else ():
             batch = batch.detach().cpu().float()
             with torch.no_grad():
-                inputs, logits = self._chain(batch)
+                inputs, logits = self._wiring(batch)
             arrays = [tensor.flatten(1).contiguous().numpy() for tensor in (*inputs, logits)]
             require(all(np.isfinite(array).all() for array in arrays), "the model's activations are not finite")
             for image, *rows in zip(batch.numpy(), *arrays, strict=True):
                 yield Activity(rows[:-1], image, rows[-1])
 
     def graph(self, activity: Activity, rho_by_layer: list[float]) -> Graph:
-        # Standardisation is folded into the first layer, so that a black pixel has no edges.
-        carried = [activity.image.ravel() * self._gains, *activity.inputs[1:]]
-        by_layer = zip(self._layers, activity.inputs, carried, rho_by_layer, strict=True)
-        return self._join([layer(inputs, values, share) for layer, inputs, values, share in by_layer])
+        by_layer = zip(self._layers, self._feeds, activity.inputs, rho_by_layer, strict=True)
+        return self._join(
+            [layer(inputs, feed.carried(inputs, activity.image), rho) for layer, feed, inputs, rho in by_layer]
+        )
 
     def graphs(self, images: Tensor, rho: Rho = RHO) -> Iterator[Graph]:
         by_layer = self.rho_by_layer(rho)
@@ -131,16 +140,19 @@ class Network:
 
     def _join(self, layers: list[Edges]) -> Graph:
         sources, targets, signals = zip(*layers, strict=True)
-        graph = Graph(np.concatenate(sources), np.concatenate(targets), np.concatenate(signals), self.bounds)
+        numbered = [
+            feed.vertices[own] if feed.first is None else own for feed, own in zip(self._feeds, sources, strict=True)
+        ]
+        graph = Graph(np.concatenate(numbered), np.concatenate(targets), np.concatenate(signals), self.bounds)
         _renumber(
             graph.sources,
             graph.targets,
-            np.array([list(map(len, signals)), self.bounds[:-2], self.bounds[1:-1]]),
+            np.array([list(map(len, signals)), [feed.first or 0 for feed in self._feeds], self.bounds[1:-1]]),
         )
         return graph
 
 
-@njit(cache=True)
+@compiled
 def _renumber(sources: np.ndarray, targets: np.ndarray, layers: np.ndarray) -> None:
     """`layers` has a column for each: its number of edges, its first source vertex and its first target."""
     for count, first_source, first_target in layers.T:
@@ -157,10 +169,24 @@ def _read(link: Link) -> Layer:
         raise unreadable(link.name, str(error)) from None
 
 
-def _gains(first: Link, probe: Tensor) -> np.ndarray:
-    """The factor by which each pixel is scaled on its way to the first layer."""
-    black, white, noise = first.call.input.flatten(1)
-    gains = white - black
-    if not torch.allclose(noise, black + gains * probe[2].flatten(), atol=1e-4 * float(gains.abs().max())):
-        raise unreadable(first.name, "the pixels may only be shifted and scaled before it")
-    return gains.numpy()
+class _Feed:
+    """Where a layer's input comes from. Standardisation is folded into the layer, so a black pixel has no edges."""
+
+    def __init__(self, link: Link, probe: Tensor) -> None:
+        self.vertices = link.vertices.int().numpy()
+        self.first = None if (np.diff(self.vertices) != 1).any() else int(self.vertices[0])
+        """The first vertex, if all follow it in order."""
+        self.places = np.flatnonzero(self.vertices < probe[0].numel())
+        """Of the pixels among the input."""
+        self.pixels = self.vertices[self.places].astype(np.int64)
+        black, white, noise = link.call.input.flatten(1).numpy()[:, self.places]
+        self.gains = white - black
+        expected = black + self.gains * probe[2].numpy().take(self.pixels)
+        if not np.allclose(noise, expected, atol=1e-4 * np.abs(self.gains).max(initial=0)):
+            raise unreadable(link.name, "the pixels may only be shifted and scaled before it")
+
+    def carried(self, inputs: np.ndarray, image: np.ndarray) -> np.ndarray:
+        if len(self.places):
+            inputs = inputs.copy()
+            inputs[self.places] = self.gains * image.take(self.pixels)
+        return inputs

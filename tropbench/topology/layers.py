@@ -141,6 +141,28 @@ def _max_pooling(call: Call) -> Layer:
     return edges
 
 
+def _mean(call: Call) -> Layer:
+    """Over any axes of one image."""
+    inputs, outputs = call.input[0].numel(), call.output[0].numel()
+    axes = np.atleast_1d(call.argument(0, "dim", 0)) % call.input.ndim
+    require(0 not in axes, "its mean mixes the images of a batch")
+    kept = [1 if axis in axes else size for axis, size in enumerate(call.input[:1].shape)]
+    targets = np.broadcast_to(np.arange(outputs).reshape(kept), call.input[:1].shape)
+    return _linear([Row(np.array([outputs / inputs]), np.zeros(1))], np.zeros(1, int), targets)
+
+
+def summands(first: Tensor, second: Tensor) -> Tensor:
+    """The input of a sum, as one tensor."""
+    return torch.stack(torch.broadcast_tensors(first, second), 1)
+
+
+def _sum(call: Call) -> Layer:
+    """One edge from each summand, with a weight of 1, or of -1 from what is subtracted."""
+    signs = (1.0, -1.0 if call.function == "sub" else 1.0)
+    rows = [Row(np.array([sign]), np.zeros(1)) for sign in signs]
+    return _linear(rows, np.arange(2)[:, None], np.arange(call.output[0].numel()))
+
+
 def _tropical(call: Call) -> Layer:
     """Two edges, from the largest and the smallest of features - weight. Each weighs half the distance."""
     call.require_axes(2)
@@ -193,6 +215,9 @@ READERS: dict[str, Callable[[Call], Layer]] = {
     "adaptive_avg_pool2d": _average_pooling,
     "max_pool2d": _max_pooling,
     "adaptive_max_pool2d": _max_pooling,
+    "mean": _mean,
+    "add": _sum,
+    "sub": _sum,
     "TropicalLayer": _tropical,
     "AsymmetricTropicalLayer": _asymmetric,
     "Maxout": _maxout,

@@ -6,12 +6,13 @@ The kernels index with unsigned integers, which spares numba's test for negative
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
-from numba import njit
 
 from tropbench.errors import require_range
+from tropbench.execution.compiled import compiled
 from tropbench.topology.graph import Graph
 
 
@@ -63,7 +64,7 @@ def _heaviest_first(weights: np.ndarray) -> np.ndarray:
     return keys & 0xFFFFFFFF
 
 
-@njit(cache=True)
+@compiled
 def _climb(
     sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, vertices: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -88,7 +89,7 @@ def _climb(
     return entries, uphill, present[:size], peaks[:count]
 
 
-@njit(cache=True)
+@compiled
 def _label(uphill: np.ndarray, present: np.ndarray, peaks: np.ndarray) -> np.ndarray:
     basins = np.zeros(len(uphill), np.uint32)
     for basin, peak in enumerate(peaks):
@@ -98,7 +99,7 @@ def _label(uphill: np.ndarray, present: np.ndarray, peaks: np.ndarray) -> np.nda
     return basins
 
 
-@njit(cache=True, inline="always")
+@partial(compiled, inline="always")
 def _root(parents: np.ndarray, member: np.uint32) -> np.uint32:
     # Most roots are this near, and steps taken without a test cannot be mispredicted.
     root = parents[parents[parents[member]]]
@@ -109,7 +110,7 @@ def _root(parents: np.ndarray, member: np.uint32) -> np.uint32:
     return root
 
 
-@njit(cache=True)
+@compiled
 def _spanning_forest(
     sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, basins: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -138,7 +139,7 @@ def _spanning_forest(
     return pairs[:found], strengths[:found].view(np.float32)
 
 
-@njit(cache=True)
+@compiled
 def _heaviest_exits(crossing: np.ndarray, size: int, trees: np.ndarray) -> tuple[np.ndarray, int]:
     """Drop the edges within a tree. Returns each tree's heaviest exit (weight, row), and the edges left."""
     exits, remaining = np.zeros(len(trees), np.uint64), np.uint64(0)
@@ -152,7 +153,7 @@ def _heaviest_exits(crossing: np.ndarray, size: int, trees: np.ndarray) -> tuple
     return exits, int(np.int64(remaining))
 
 
-@njit(cache=True)
+@compiled
 def _merge(pairs: np.ndarray, strengths: np.ndarray, order: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     merges, elders = np.zeros(count, np.float32), np.arange(count, dtype=np.uint32)
     parents = elders.copy()
@@ -163,7 +164,7 @@ def _merge(pairs: np.ndarray, strengths: np.ndarray, order: np.ndarray, count: i
     return merges, elders
 
 
-@njit(cache=True)
+@compiled
 def _floors(chosen: np.ndarray, merges: np.ndarray, elders: np.ndarray) -> np.ndarray:
     """For each basin, the lowest death of a chosen bar whose component holds it, or infinity."""
     floors = np.full(len(chosen), np.inf, np.float32)
@@ -175,7 +176,7 @@ def _floors(chosen: np.ndarray, merges: np.ndarray, elders: np.ndarray) -> np.nd
     return floors
 
 
-@njit(cache=True)
+@compiled
 def _above(sources: np.ndarray, weights: np.ndarray, basins: np.ndarray, floors: np.ndarray) -> np.ndarray:
     kept, count = np.empty(len(weights), np.int64), 0
     for edge in range(len(weights)):

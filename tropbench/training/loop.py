@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -13,6 +14,7 @@ from tropbench.data import Split
 from tropbench.errors import require, require_positive, require_range
 from tropbench.execution.rewrites import with_kernels
 from tropbench.models import AsymmetricTropicalLayer, TropicalLayer
+from tropbench.models.graph import trace
 from tropbench.models.inference import accuracy, device_of, logits_of, probe_images, seeded, set_training
 from tropbench.progress import Progress, silent
 from tropbench.training.objectives import Objective, Standard
@@ -130,9 +132,8 @@ class Trainer:
             type(layer).__module__.startswith(("torch.nn.", "tropbench.")) for layer in self.learner.modules()
         )
         probe = probe_images(self.train.shape).to(device_of(model))
-        self.fast = {
-            mode: with_kernels(set_training(self.learner, mode), probe) if is_plain else None for mode in (False, True)
-        }
+        prepare = trace if self.objective.needs_graph else partial(with_kernels, probe=probe) if is_plain else None
+        self.fast = {mode: prepare and prepare(set_training(self.learner, mode)) for mode in (False, True)}
         """By mode. Each is a copy that shares the model's tensors."""
         set_training(self.learner, True)
         self.is_training = True

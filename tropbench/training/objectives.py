@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tropbench.attacks.pgd import worst_case
+from tropbench.certify import network as bounds
 from tropbench.data import Split
-from tropbench.errors import require_positive, require_range
+from tropbench.errors import require, require_positive, require_range
 from tropbench.models.inference import as_logits, device_of
 from tropbench.settings import Choice, Radius
 from tropbench.threat.norms import NormName, norm_named
@@ -19,10 +21,16 @@ Network = Callable[[bool], nn.Module]
 """Gives the model in training mode, or in evaluation mode."""
 
 _VALIDATION_STEPS, _VALIDATION_BATCH = 20, 250
+_GUESSING_LOSS = 2.0
 
 
 @dataclass(frozen=True)
 class Objective(Choice):
+    needs_graph: ClassVar[bool] = False
+    """Whether `network` must give the model's graph, without faster kernels."""
+    measure: ClassVar[str] = ""
+    """What `robust_accuracy` is, in words."""
+
     def loss(self, network: Network, images: Tensor, labels: Tensor, done: float) -> Tensor:
         """`done` is the share of `train.epochs` that lies behind."""
         raise NotImplementedError
@@ -45,48 +53,64 @@ class Standard(Objective):
 
 
 @dataclass(frozen=True)
-class PgdTraining(Objective):
-    """The cross-entropy at the worst images that PGD finds (Madry et al., 2018)."""
-
-    name = "pgd"
+class _WithinRadius(Objective):
     norm: NormName = "linf"
     eps: Radius = 0.3
-    steps: int = 7
     ramp: float = 0.4
     """The radius grows from 0 to `eps` over this share of the epochs."""
     validation: int = 1000
-    """How many of the validation images are attacked after each epoch."""
+    """How many of the validation images are tried at that radius after each epoch."""
 
     def __post_init__(self) -> None:
         norm_named(self.norm)
         require_positive("eps", self.eps)
-        require_range("steps", self.steps, 1, 1000)
         require_range("ramp", self.ramp, 0, 1)
         require_range("validation", self.validation, 1)
+
+    def standing(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def robust_accuracy(self, model: nn.Module, validation: Split) -> float:
+        batches, device = torch.arange(min(self.validation, len(validation))).split(_VALIDATION_BATCH), device_of(model)
+        found = [
+            self.standing(model, validation.images(rows).to(device), validation.labels[rows].to(device))
+            for rows in batches
+        ]
+        return int(torch.cat(found).sum()) / sum(map(len, found))
+
+    def is_settled(self, done: float) -> bool:
+        return done >= self.ramp
+
+    def grown(self, done: float) -> float:
+        return 1 if self.is_settled(done) else done / self.ramp
+
+
+@dataclass(frozen=True)
+class PgdTraining(_WithinRadius):
+    """The cross-entropy at the worst images that PGD finds (Madry et al., 2018)."""
+
+    name = "pgd"
+    measure = "under PGD"
+    steps: int = 7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("steps", self.steps, 1, 1000)
 
     def loss(self, network: Network, images: Tensor, labels: Tensor, done: float) -> Tensor:
         worst = self._worst(network(False), images, partial(F.cross_entropy, target=labels, reduction="sum"), done)
         return F.cross_entropy(_logits(network(True), worst), labels)
 
-    def robust_accuracy(self, model: nn.Module, validation: Split) -> float:
-        standing, device = [], device_of(model)
-        for rows in torch.arange(min(self.validation, len(validation))).split(_VALIDATION_BATCH):
-            images, labels = validation.images(rows).to(device), validation.labels[rows].to(device)
-            loss = partial(F.cross_entropy, target=labels, reduction="sum")
-            worst = self._worst(model, images, loss, 1, max(self.steps, _VALIDATION_STEPS))
-            with torch.no_grad():
-                standing.append(
-                    (_logits(model, images).argmax(1) == labels) & (_logits(model, worst).argmax(1) == labels)
-                )
-        return int(torch.cat(standing).sum()) / sum(map(len, standing))
-
-    def is_settled(self, done: float) -> bool:
-        return done >= self.ramp
+    def standing(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        loss = partial(F.cross_entropy, target=labels, reduction="sum")
+        worst = self._worst(model, images, loss, 1, max(self.steps, _VALIDATION_STEPS))
+        with torch.no_grad():
+            return (_logits(model, images).argmax(1) == labels) & (_logits(model, worst).argmax(1) == labels)
 
     def _worst(
         self, model: nn.Module, images: Tensor, loss: Callable[[Tensor], Tensor], done: float, steps: int = 0
     ) -> Tensor:
-        eps = self.eps if self.is_settled(done) else self.eps * done / self.ramp
+        eps = self.eps * self.grown(done)
         return worst_case(
             lambda points: loss(_logits(model, points)), images, norm_named(self.norm), eps, steps or self.steps
         )
@@ -110,6 +134,43 @@ class Trades(PgdTraining):
         worst = self._worst(model, images, partial(_divergence, clean), done)
         clean, attacked = (_logits(network(True), points) for points in (images, worst))
         return F.cross_entropy(clean, labels) + self.beta * _divergence(clean, attacked) / len(images)
+
+
+@dataclass(frozen=True)
+class IntervalTraining(_WithinRadius):
+    """The cross-entropy of the worst logits that intervals allow (Gowal et al., 2018)."""
+
+    name = "interval"
+    needs_graph = True
+    measure = "proved by intervals"
+    ramp: float = 0.25
+    beyond: float = 0.25
+    """The training radius exceeds `eps` by this share."""
+    clean: float = 0.1
+    """The weight of the clean loss falls from 1 to this while the radius grows."""
+    sparsity: float = 1e-5
+    """The price of the weights' absolute values, which are what widens an interval."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.norm == "linf", f"norm must be linf with objective=interval, got {self.norm}: intervals are boxes")
+        require_range("beyond", self.beyond, 0)
+        require_range("clean", self.clean, 0, 1)
+        require_range("sparsity", self.sparsity, 0)
+
+    def loss(self, network: Network, images: Tensor, labels: Tensor, done: float) -> Tensor:
+        own, grown = bounds.Network.around(graph := network(True), images), self.grown(done)
+        box = own.feature_box((1 + self.beyond) * self.eps * grown**2)
+        worst = F.cross_entropy(-own.top.leads_to_train_on(box, labels), labels)
+        # While intervals are wide their loss is huge, and the quickest way down is to switch the network off.
+        worst = worst / (worst.detach() / _GUESSING_LOSS).clamp(min=1)
+        weights = [weight for weight in graph.parameters() if weight.ndim > 1 and weight is not own.top.weight]
+        blend = worst.lerp(F.cross_entropy(own.top.centre, labels), 1 - grown * (1 - self.clean))
+        return blend + self.sparsity * sum(weight.abs().sum() for weight in weights)
+
+    @torch.no_grad()
+    def standing(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        return bounds.Network.around(model, images).least_leads(self.eps, labels) > 0
 
 
 def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:

@@ -1,0 +1,2 @@
+# Baseline: the margin that denoising takes away.
+name: denoised_margin

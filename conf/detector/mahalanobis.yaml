@@ -1,0 +1,2 @@
+# Baseline: the distance of the last features from the nearest class.
+name: mahalanobis

@@ -1,0 +1,2 @@
+# Three convolutions with batch normalisation: made for objective=interval.
+name: normed_cnn
