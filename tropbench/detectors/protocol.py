@@ -77,12 +77,12 @@ class Protocol:
 
     def fit(self, detectors: Sequence[Detector], avoided: Iterable[Tensor]) -> list[Fitted]:
         """For scoring a user's images, which the fit avoids."""
-        clean, held_out, _ = self._clean_images(avoided)
+        clean, held_out, _ = self.clean_images(avoided)
         return fit(detectors, clean, held_out, self.false_positive_rate, self.store and self.store / self.victim.key)
 
     def evaluate(self, detectors: Sequence[Detector], gd: Method, attacks: Everyday | Iterable[float]) -> Evaluation:
         """`attacks` are the everyday ones, or the margins of targeted attacks, as in the homology paper."""
-        clean, held_out, tested = self._clean_images()
+        clean, held_out, tested = self.clean_images()
         sets = [ImageSet("clean", None, tested, self.test.images(tested), torch.zeros(len(tested)), len(tested))]
         if isinstance(attacks, Everyday):
             sets += attacks.sets(self.victim, self.attack, self.chosen, gd, sets[0], self.seed)
@@ -114,7 +114,7 @@ class Protocol:
                 np.minimum.at(evades, rows[passes], each.l2.numpy()[passes])
         return fools, evades
 
-    def _clean_images(self, avoided: Iterable[Tensor] = ()) -> tuple[Clean, Tensor, Tensor]:
+    def clean_images(self, avoided: Iterable[Tensor] = ()) -> tuple[Clean, Tensor, Tensor]:
         """Those to fit on, those for the thresholds, and the indices of those to test on."""
         test, network = self.test, Network(self.victim.model, self.chosen.images.shape[1:])
         rho = network.rho_by_layer(self.rho)
