@@ -1,4 +1,4 @@
-"""The networks on which attacks are compared in every norm. The last two played no part in tuning."""
+"""The networks on which attacks are compared in every norm. The last two played no part in tuning facet."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -54,7 +54,10 @@ def test_a_projection_is_the_nearest_point_of_the_ball_within_the_box(norm, seed
     # The set is convex, so no other point of it lies at an acute angle to the way back.
     others = box.clip(radius * torch.rand(200, 4, 1) * norm.random(torch.randn(200, 4, 9)))
     assert (torch.linalg.vecdot(others - projected, change - projected) <= 1e-3).all()
-    assert (torch.linalg.vecdot(others, change) <= radius * norm.dual(change) * (1 + 1e-5)).all()
+    assert (
+        torch.linalg.vecdot(others, change)
+        <= radius * change.norm({"l1": torch.inf, "l2": 2, "linf": 1}[norm.name], 1) * (1 + 1e-5)
+    ).all()
 
 
 @every_norm

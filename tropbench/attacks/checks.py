@@ -39,6 +39,13 @@ def checked_images(images: Any) -> Tensor:
     return images.contiguous()
 
 
+def checked_answers(victim: Victim, images: Tensor, labels: Any) -> tuple[Tensor, Tensor]:
+    """The model's logits, and the labels."""
+    logits = victim.logits(images)
+    require(logits.isfinite().all(), "the model's outputs are not finite numbers")
+    return logits, checked_classes("labels", labels, logits)
+
+
 def checked_classes(name: str, classes: Any, logits: Tensor) -> Tensor:
     """One class per image. A single number stands for all images."""
     count, known = logits.shape

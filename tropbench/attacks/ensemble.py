@@ -21,7 +21,7 @@ from tropbench.attacks.run import attack
 from tropbench.attacks.secant import Secant
 from tropbench.attacks.square import Square
 from tropbench.attacks.victim import Victim
-from tropbench.errors import InputError, require, require_range
+from tropbench.errors import InputError, require_range
 from tropbench.execution.precision import strict_float32
 from tropbench.models.inference import evaluating
 from tropbench.progress import Progress, silent
@@ -124,9 +124,7 @@ class _Audit:
     ):
         self.victim, self.images = victim, images.to(victim.device, victim.dtype, copy=True)
         self.options: dict[str, Any] = options | {"norm": norm}
-        logits = victim.logits(self.images)
-        require(logits.isfinite().all(), "the model's outputs are not finite numbers")
-        labels = checks.checked_classes("labels", labels, logits)
+        logits, labels = checks.checked_answers(victim, self.images, labels)
         self.goal = Goal(
             labels, False, victim.allowance(logits), norm_named(norm), checks.checked_eps(eps, self.images)
         )

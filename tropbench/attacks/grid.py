@@ -5,10 +5,13 @@ from torch import Tensor
 
 from tropbench.attacks.problem import Problem
 from tropbench.attacks.verify import rounded
+from tropbench.threat.norms import L2, bisect
 
 _STRETCHES = [1 + 0.002 * (1.6**rung - 1) for rung in range(20)]
 _BISECTIONS = 6
 _REPAIRS = 60
+_COARSE, _RECHOICES = 1.1, 40
+"""Where the grid lengthens a change by this factor, its pixels are chosen again so many times."""
 
 
 def onto_grid(problem: Problem, bits: int, has_gradients: bool) -> None:
@@ -19,6 +22,8 @@ def onto_grid(problem: Problem, bits: int, has_gradients: bool) -> None:
     _stretch(problem, change, bits)
     if has_gradients:
         _repair(problem, change, bits)
+        if problem.goal.norm is L2 and problem.goal.eps is None:
+            _rechoose(problem, change, bits)
 
 
 def _snapped(problem: Problem, change: Tensor, bits: int) -> Tensor:
@@ -61,3 +66,27 @@ def _repair(problem: Problem, change: Tensor, bits: int) -> None:
         if problem.goal.eps is not None:
             change = norm.project(change, problem.radius, problem.box)
         good = good.where(found.margin >= 0, torch.inf) if problem.goal.eps is None else good
+
+
+def _rechoose(problem: Problem, change: Tensor, bits: int) -> None:
+    """On a coarse grid a few pixels move far, which meets another part of the boundary than the fine change did.
+
+    So the pixels' merits follow the gradients at the grid points, while the length follows success.
+    """
+    rows = problem.nearest.isfinite() & (problem.nearest > _COARSE * L2.size(change)) & change.any(1)
+    problem, merits = problem[rows], L2.unit(change[rows])
+    length = problem.nearest
+    for step in range(_RECHOICES if len(problem) else 0):
+        found, left = problem.evaluate(_at_length(problem, merits, length, bits)), 1 - step / _RECHOICES
+        merits = L2.unit(merits - 0.4 * left**1.5 * L2.unit(found.gradient))
+        length = (length * (1 + left * torch.where(found.margin < 0, -0.05, 0.02))).minimum(0.999 * problem.nearest)
+
+
+def _at_length(problem: Problem, merits: Tensor, length: Tensor, bits: int) -> Tensor:
+    """The grid point along the merits that is just no farther than `length`."""
+    first = 0.5 / (2**bits - 1) / merits.abs().amax(1, keepdim=True)
+
+    def point(share: Tensor) -> Tensor:
+        return _snapped(problem, first * 1000**share * merits, bits)
+
+    return point(bisect(lambda share: L2.size(point(share) - problem.originals) > length, merits, 13)[0])

@@ -84,9 +84,7 @@ def attack(
     home = images.device
     victim = Victim.of(model, images, labels)
     images = images.to(victim.device, victim.dtype, copy=images.is_inference())
-    logits = victim.logits(images)
-    require(logits.isfinite().all(), "the model's outputs are not finite numbers")
-    labels = checks.checked_classes("labels", labels, logits)
+    logits, labels = checks.checked_answers(victim, images, labels)
     classes = labels if targets is None else checks.checked_classes("targets", targets, logits)
     require(targets is None or (classes != labels).all(), "targets must differ from the images' labels")
     goal = Goal(

@@ -28,9 +28,7 @@ class Network:
     @classmethod
     def around(cls, graph: nn.Module, images: Tensor) -> "Network":
         """This is one pass of the model, and the bounds are differentiable in its weights."""
-        reader = _Reader(graph)
-        output = reader.run(Layer((), images))
-        top = _as_top(output if isinstance(output, Layer) else _only_logits(output, len(images)))
+        top = _as_top(_Reader(graph).run(Layer((), images)))
         return cls(_in_order(top.sources[0]), top)
 
     def feature_box(self, radius: Tensor | float) -> Interval:
@@ -61,12 +59,6 @@ def _in_order(last: Layer) -> list[Layer]:
         else:
             done[waiting.pop()] = None
     return list(done)
-
-
-def _only_logits(output: Any, count: int) -> Layer:
-    layers: list[Layer] = []
-    logits = as_logits(fx.node.map_aggregate(output, lambda each: _centre(each, layers)), count)
-    return next(layer for layer in layers if layer.centre is logits or layer.centre.numel() == count)
 
 
 def _centre(value: Any, seen: list[Layer]) -> Any:
@@ -104,7 +96,7 @@ class _Reader(fx.Interpreter):
         sources: list[Layer] = []
         plain = fx.node.map_aggregate((args, kwargs), lambda each: _centre(each, sources))
         operation = n.meta["operation"]
-        if n.op == "output" or not sources or (operation == "getitem" and not isinstance(args[0], Layer)):
+        if n.op == "output" or not sources:
             return super().run_node(n)
         if {operation, args[1] if operation == "getattr" else None} & _SIZES:
             return getattr(self, n.op)(n.target, *plain)
@@ -114,17 +106,12 @@ class _Reader(fx.Interpreter):
             own = fx.node.map_aggregate((args, kwargs), lambda each: next(given) if isinstance(each, Layer) else each)
             return getattr(self, n.op)(n.target, *own)
 
+        module = self.fetch_attr(str(n.target)) if n.op == "call_module" else None
+        output = function(*(each.centre for each in sources))
+        reading = _after_top if any(isinstance(each, Top) for each in sources) else _READINGS.get(operation, _unknown)
         try:
-            module = self.fetch_attr(str(n.target)) if n.op == "call_module" else None
-            call = _Call(
-                operation, args, kwargs, module, sources, function, function(*(each.centre for each in sources))
-            )
-            _need(isinstance(call.output, Tensor) and call.output.dtype == sources[0].centre.dtype)
-            return (
-                _after_top(call)
-                if any(isinstance(each, Top) for each in sources)
-                else _READINGS.get(operation, _unknown)(call)
-            )
+            _need(isinstance(output, Tensor) and output.dtype == sources[0].centre.dtype)
+            return reading(_Call(operation, args, kwargs, module, sources, function, output))
         except _Unknown:
             raise InputError(f"there are no bounds for {operation}, as used in {n.meta['layer']}") from None
 
@@ -271,9 +258,8 @@ def _arithmetic(call: _Call) -> Layer:
 
 def _reshape(call: _Call) -> Layer:
     source = call.sources[0].centre
-    if call.output.shape[:1] == source.shape[:1] and len(call.sources) == 1:
-        return Reshape(call.sources, call.output)
-    return _unknown(call)
+    _need(call.output.shape[:1] == source.shape[:1] and len(call.sources) == 1)
+    return Reshape(call.sources, call.output)
 
 
 def _dropout(call: _Call) -> Layer:
@@ -298,7 +284,7 @@ _READINGS: dict[str, Callable[[_Call], Layer]] = {
         _normalisation: f"{nn.BatchNorm1d.__name__} {nn.BatchNorm2d.__name__}",
         _pooling: "avg_pool2d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d",
         _activation: "relu tanh sigmoid",
-        _arithmetic: "add iadd sub mul div truediv neg",
+        _arithmetic: "add sub mul div truediv neg",
         _reshape: "flatten unflatten view reshape squeeze unsqueeze contiguous clone float to",
         _dropout: "dropout dropout1d dropout2d",
         _mixing: "cat concat stack getitem pad mean sum permute transpose repeat expand",

@@ -72,8 +72,7 @@ def certify(
     home, victim = images.device, Victim.of(model, images, labels)
     images = images.to(victim.device, victim.dtype, copy=images.is_inference())
     graph = bounded_graph(victim)
-    logits = victim.logits(images)
-    labels, limits = checks.checked_classes("labels", labels, logits), checks.checked_eps(eps, images)
+    (logits, labels), limits = checks.checked_answers(victim, images, labels), checks.checked_eps(eps, images)
     size = max(1, min(_MOST_IMAGES, victim.network.rows, (len(images) + 3) // 4))
     plan = _Plan(graph, own_norm, effort, limits is not None, Path(store) if store else None)
     limits = own_norm.size(images.maximum(1 - images).flatten(1)) if limits is None else limits

@@ -31,6 +31,9 @@ def batch_size(count: int, pixels: int, device: torch.device) -> int:
     return max(1, min(most, 2**20 // pixels)) * (1 if device.type == "cpu" else 10)
 
 
-def rows_per_pass(bytes_each: int, device: torch.device) -> int:
+def rows_per_pass(bytes_each: int, weight_bytes: int, device: torch.device) -> int:
     """As many images as keep their activations in the processor's cache, or in a GPU's memory."""
-    return max(1, min(_MOST_ROWS, _CPU_CACHE_BYTES // bytes_each) if device.type == "cpu" else _GPU_BYTES // bytes_each)
+    if device.type != "cpu":
+        return max(1, _GPU_BYTES // bytes_each)
+    # Weights that overflow the cache are read anew in every pass, so there a pass must be larger to repay that.
+    return max(1, min(_MOST_ROWS, max(_CPU_CACHE_BYTES, min(3 * weight_bytes, 8 * _CPU_CACHE_BYTES)) // bytes_each))

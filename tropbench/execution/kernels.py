@@ -1,4 +1,4 @@
-"""Quicker routes to the same numbers for a convolution, an activation and a 2x2 pooling on a CPU."""
+"""Quicker routes to the same numbers for convolutions, and for the activation and pooling after one, on a CPU."""
 
 import functools
 from collections.abc import Callable
@@ -12,15 +12,31 @@ from torch.nn.grad import conv2d_weight
 
 Pair = tuple[int, int]
 
-_FEW_CHANNELS = 3
+FEW_CHANNELS = 3
 
 
 def transposed_convolution(x: Tensor, weight: Tensor, stride: Pair, dilation: Pair, groups: int) -> Tensor:
     """Without padding. Towards an image's few channels, torch's own kernel leaves most vector lanes idle."""
-    if not (x.is_cpu and groups == 1 and weight.shape[1] <= _FEW_CHANNELS):
+    if not (x.is_cpu and groups == 1 and weight.shape[1] <= FEW_CHANNELS):
         return F.conv_transpose2d(x, weight, None, stride, 0, 0, groups, dilation)
     height, width = ((x.shape[2 + i] - 1) * stride[i] + (weight.shape[2 + i] - 1) * dilation[i] + 1 for i in (0, 1))
     return F.fold(weight.flatten(1).T @ x.flatten(2), (height, width), weight.shape[2:], dilation, 0, stride)
+
+
+def image_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
+    """With frozen weights, and few input channels."""
+    return _ImageConvolution.apply(x, weight, bias, stride, padding)
+
+
+class _ImageConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
+        ctx.weight, ctx.window = weight, (x.shape[2:], weight.shape[2:], 1, padding, stride)
+        return F.conv2d(x, weight, bias, stride, padding)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return F.fold(ctx.weight.flatten(1).T @ gradient.flatten(2), *ctx.window), None, None, None, None
 
 
 def conv_tanh_average(x: Tensor, weight: Tensor, bias: Tensor, padding: tuple[int, int]) -> Tensor:

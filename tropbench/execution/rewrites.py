@@ -13,6 +13,7 @@ from tropbench.execution import kernels
 from tropbench.models.graph import arguments, pair, trace
 from tropbench.models.inference import seeded
 
+_SHALLOW = 2
 _BLOCKS: dict[tuple[str, ...], Callable[..., Tensor]] = {
     ("conv2d", "tanh", "avg_pool2d"): kernels.conv_tanh_average,
     ("conv2d", "relu", "max_pool2d"): kernels.conv_relu_max,
@@ -20,15 +21,21 @@ _BLOCKS: dict[tuple[str, ...], Callable[..., Tensor]] = {
 }
 
 
-def with_kernels(model: nn.Module, probe: Tensor) -> fx.GraphModule | None:
-    """The same function of the same weights, in the model's present mode. None where no kernel fits."""
+def with_kernels(model: nn.Module, probe: Tensor, is_frozen: bool = False) -> fx.GraphModule | None:
+    """The same function, in the model's present mode. None where nothing fits.
+
+    It shares the model's weights, unless they are frozen.
+    """
     # Freeing one large block makes glibc keep its heap, not return it and fault it in again at every pass.
     torch.empty(31 * 2**20, dtype=torch.uint8)
     if not (probe.is_cpu and probe.dtype == torch.float32 and probe.ndim == 4):
         return None
     with suppress(InputError, RuntimeError):
         module = trace(model)
-        if sum([_fuse(node, module) for node in list(module.graph.nodes) if _operation(node) == "conv2d"]):
+        convolutions = [node for node in module.graph.nodes if _operation(node) == "conv2d"]
+        changes = [_freeze(node, module, len(convolutions)) for node in convolutions if is_frozen]
+        changes += [_fuse(node, module) or (is_frozen and _hasten_first(node, module)) for node in convolutions]
+        if any(changes):
             for node in module.graph.find_nodes(op="call_method", target="view"):
                 node.target = "reshape"  # The kernels leave their output channels-last.
             module.recompile()
@@ -42,6 +49,44 @@ def _operation(node: fx.Node) -> str:
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
     return arguments(_operation(node), node.args, node.kwargs)
+
+
+def _tensor(node: Any, module: fx.GraphModule) -> Tensor | None:
+    return attrgetter(node.target)(module) if getattr(node, "op", "") == "get_attr" else None
+
+
+def _freeze(conv: fx.Node, module: fx.GraphModule, depth: int) -> bool:
+    """Fold in the batch normalisation that follows. A deep network also runs faster with its channels last."""
+    own = _arguments(conv)
+    weight, bias = _tensor(own["weight"], module), _tensor(own["bias"], module)
+    if weight is None or (bias is None) != (own["bias"] is None):
+        return False
+    after = next(iter(conv.users)) if len(conv.users) == 1 else conv
+    norm: Any = module.get_submodule(str(after.target)) if _operation(after) == nn.BatchNorm2d.__name__ else None
+    if is_folded := norm is not None and norm.running_mean is not None:
+        statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        weight, bias = nn.utils.fuse_conv_bn_weights(weight, bias, *statistics)
+        after.replace_all_uses_with(conv)
+        module.graph.erase_node(after)
+    if depth > _SHALLOW:
+        weight = weight.to(memory_format=torch.channels_last)
+    with module.graph.inserting_before(conv):
+        for name, tensor in {"weight": weight, "bias": bias}.items():
+            if tensor is not None:
+                module.register_buffer(f"{conv.name}_{name}", tensor.detach())
+                own[name] = module.graph.get_attr(f"{conv.name}_{name}")
+    conv.args, conv.kwargs = tuple(own.values()), {}
+    return is_folded or depth > _SHALLOW
+
+
+def _hasten_first(conv: fx.Node, module: fx.GraphModule) -> bool:
+    own = _arguments(conv)
+    weight, padding = _tensor(own["weight"], module), pair(own["padding"])
+    is_plain = (*pair(own["dilation"]), own["groups"]) == (1, 1, 1) and not isinstance(padding[0], str)
+    if fits := weight is not None and weight.shape[1] <= kernels.FEW_CHANNELS and is_plain:
+        conv.target, conv.kwargs = kernels.image_convolution, {}
+        conv.args = own["input"], own["weight"], own["bias"], pair(own["stride"]), padding
+    return fits
 
 
 def _fuse(conv: fx.Node, module: fx.GraphModule) -> bool:

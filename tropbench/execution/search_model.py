@@ -36,8 +36,9 @@ class SearchModel:
             self.classes = classifier(classifier.probe).logits.shape[1]
         # The errors of soft gradients multiply from layer to layer, and in a deep network would mislead.
         self._softness_share = min(1, _SHALLOW_RELUS / survey.relus) ** 2 if survey.relus else 0
-        self.rows = rows_per_pass(survey.nbytes() // len(classifier.probe), classifier.probe.device)
-        self._rewritten = with_kernels(classifier.module, classifier.probe)
+        weights = sum(weight.nbytes for weight in classifier.module.parameters())
+        self.rows = rows_per_pass(survey.nbytes() // len(classifier.probe), weights, classifier.probe.device)
+        self._rewritten = with_kernels(classifier.module, classifier.probe, is_frozen=True)
 
     def __call__(self, points: Tensor, softness: float = 0.0) -> Outputs:
         """`softness` lets gradients through ReLUs that are nearly active. The outputs stay exact."""

@@ -42,10 +42,6 @@ class Norm:
     def size(self, change: Tensor) -> Tensor:
         return torch.linalg.vector_norm(change, self.order, dim=-1)
 
-    def dual(self, gradient: Tensor) -> Tensor:
-        """The most that a linear function with this gradient gains from a change of size 1."""
-        return torch.linalg.vector_norm(gradient, {1: math.inf, 2: 2, math.inf: 1}[self.order], dim=-1)
-
     def unit(self, change: Tensor) -> Tensor:
         """Each row at size 1, whatever its scale. A row of zeros stays."""
         tiny = torch.finfo(change.dtype).tiny
