@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tropbench.attacks import Victim
+from tropbench.attacks import Facet, Secant, Victim
 from tropbench.attacks.statistics import interval, summarise
 from tropbench.certify import certify
 from tropbench.certify.run import MOST_EFFORT, bounded_graph
@@ -42,13 +42,14 @@ def run(settings: Settings, context: Context) -> Outcome:
         "store": settings.store / "proofs",
         "progress": context.progress,
     }
+    gd = Facet() if setup.victim.has_gradients(chosen[:8].images) else Secant()
     with collecting(context.folder, setup, norm) as samples:
         for rows in chosen.parts(batch_size(len(chosen), chosen[:1].pixels, setup.victim.device)):
             part, began = chosen[rows], time.perf_counter()
             radius = certify(setup.victim, part.images, part.labels, settings.norm, settings.eps, **options).radius
             seconds += time.perf_counter() - began
             # The proved images are attacked too, which checks the proof.
-            found = setup.attack(part.images, part.labels, norm=settings.norm, eps=settings.eps)
+            found = setup.attack(part.images, part.labels, gd=gd, norm=settings.norm, eps=settings.eps)
             distance = found.distance.where(~found.misclassified, 0)
             _require_sound(part.indices, radius, distance)
             samples.add(part, found.images, distance, {"radius": radius})
@@ -111,6 +112,6 @@ def _table(settings: Settings, metrics: dict[str, Any], clean: float | None) -> 
             ]
             for at in metrics["certified_accuracy"]
         ],
-        "Proved: no change within the radius alters the right prediction. Broken: the model is wrong, or facet fools "
+        "Proved: no change within the radius alters the right prediction. Broken: the model is wrong, or an attack fools "
         "it within the radius. Open: neither is known. The interval is that of the proved share.",
     )

@@ -1,9 +1,10 @@
-"""The pictures of train, attack and audit."""
+"""The pictures of train, attack, audit and certify."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tropbench.report.canvas import drawing
@@ -69,8 +70,7 @@ def draw_robustness(path: Path, distances: Mapping[str, np.ndarray], images: int
         for index, (label, own) in enumerate(distances.items()):
             style = {"linewidth": 1.2} if index else {"linewidth": 4, "color": "black", "alpha": 0.3}
             axes.plot(radii, (own[:, None] > radii).sum(0) / images, label=label, **style)
-        axes.set(xlabel=f"{norm} radius", ylabel="robust accuracy", xlim=(0, reach), ylim=(0, 1.02))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _label_robustness(axes, norm, reach)
         figure.legend(loc="outside right upper")
 
 
@@ -87,12 +87,18 @@ def draw_bounds(
             (line,) = axes.plot(radii, attacked, label=_as_text(name) or "not broken by the attack")
             if proved is not None:
                 lower, colour = (proved[:, None] > radii).mean(0), line.get_color()
-                axes.plot(radii, lower, "--", color=colour, label=None if name else "proved")
+                axes.plot(radii, lower, "--", color=colour)
                 axes.fill_between(radii, lower, attacked, color=colour, alpha=0.1, linewidth=0)
-        axes.set(xlabel=f"{norm} radius", ylabel="robust accuracy", xlim=(0, reach), ylim=(0, 1.02))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if any(proved is not None for proved, _ in curves.values()):
+            axes.plot([], "--", color="grey", label="proved")
+        _label_robustness(axes, norm, reach)
         if is_named:
             figure.legend(loc="outside right upper")
+
+
+def _label_robustness(axes: Axes, norm: str, reach: float) -> None:
+    axes.set(xlabel=f"{norm} radius", ylabel="robust accuracy", xlim=(0, reach), ylim=(0, 1.02))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _as_text(name: str) -> str:

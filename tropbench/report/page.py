@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from tropbench.report.sweep_table import headline_cell
 from tropbench.report.tables import DASH, Table
 
 MAX_PICTURE_BYTES = 200 * 2**20
+_WHERE = ("out=", "store=", "resume=", "hydra")
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ def _in_words(runs: Sequence[Part]) -> list[str]:
                 if value is not None
             )
             if isinstance(run.outcome, Result) and run.outcome.parts:
-                words[run.folder] = run.outcome.invocation.split(" ", 2)[-1]
+                words[run.folder] = " ".join(
+                    word for word in shlex.split(run.outcome.invocation)[2:] if not word.startswith(_WHERE)
+                )
     return [words[run.folder] for run in runs]
 
 
