@@ -1,7 +1,6 @@
 """What each of the recipe homology_paper's four departures from the paper's protocol is worth to the paper's rules."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -9,10 +8,12 @@ from common import arguments, show
 
 from tropbench.attacks import Plain, Victim, attack
 from tropbench.attacks.selection import Selection
-from tropbench.detectors import AverageNode, Clean, EdgeCount, EdgeWeight, MaxNode, fit, score_all
+from tropbench.detectors import AverageNode, Clean, Denoising, EdgeCount, EdgeWeight, MaxNode, fit, score_all
 from tropbench.runner.plan import plan
 from tropbench.topology import RHO, Network
 from tropbench.training import Standard, trained
+
+RULES = [MaxNode(), AverageNode(), EdgeCount(), EdgeWeight()]
 
 
 @dataclass(frozen=True)
@@ -26,56 +27,68 @@ class InHalfPrecision(Standard):
             return super().loss(network, images, labels, done)
 
 
-def rows(name, model, gd, n, own_thresholds=False, percentile=90):
-    """Accuracy on equal numbers of attacked and clean images, as in the paper."""
-    victim, test = Victim(model, data.test.images(slice(8))), data.test
-    everyone = Selection.first_correct(victim, test, recipe.n)
-    fitting, held_out, tested = recipe.clean.draw(len(test), 0, everyone.indices)
-    aimed, targets = everyone[:n].towards_every_other(10)
-    clean = Clean(Network(model, data.shape), test.images(fitting), test.labels[fitting].numpy(), RHO)
-    for kappa in recipe.kappa:
-        rules = [MaxNode(), AverageNode(), EdgeCount(percentile=percentile if kappa else 90), EdgeWeight()]
-        fitted = fit(rules, clean, clean.images if own_thresholds else test.images(held_out))
-        found = attack(
-            victim, aimed.images, aimed.labels, gd=gd, targets=targets, kappa=kappa, store=options.store / "attacks"
+class Trial:
+    def __init__(self, blueprint, detectors):
+        model, test = trained(blueprint, data, options.store).model, data.test
+        self.victim = Victim(model, test.images(slice(8)))
+        self.chosen = Selection.first_correct(self.victim, test, recipe.n)
+        fitting, held_out, tested = recipe.clean.draw(len(test), 0, self.chosen.indices)
+        clean = Clean(Network(model, data.shape), test.images(fitting), test.labels[fitting].numpy(), RHO)
+        self.fitted = fit(detectors, clean, test.images(held_out), recipe.false_positive_rate)
+        self.own, self.further, self.tested = (
+            score_all(self.fitted, test.images(each)) for each in (fitting, held_out, tested)
         )
-        thresholds = np.array([each.threshold for each in fitted])[:, None]
-        caught, false = (
-            (score_all(fitted, each) > thresholds).mean(1)
-            for each in (found.images[found.success], test.images(tested))
-        )
-        yield [
-            name,
-            kappa,
-            int(found.success.sum()),
-            float(found.l2[found.success].mean()),
-            *(100 * (caught + 1 - false) / 2),
-        ]
+
+    def attacked(self, gd, n):
+        """By κ: the scores and the distances of the successes."""
+        aimed, targets = self.chosen[:n].towards_every_other(data.classes)
+        for kappa in recipe.kappa:
+            found = attack(
+                self.victim,
+                aimed.images,
+                aimed.labels,
+                gd=gd,
+                targets=targets,
+                kappa=kappa,
+                store=options.store / "attacks",
+            )
+            yield kappa, score_all(self.fitted, found.images[found.success]), found.l2[found.success]
+
+    def rows(self, name, attacked, own_thresholds=False, percentile=90):
+        """Accuracy on equal numbers of attacked and clean images, as in the paper."""
+        for kappa, scores, l2 in attacked:
+            detectors = [each.detector for each in self.fitted]
+            detectors[2] = EdgeCount(percentile=percentile if kappa else 90)
+            usual = zip(detectors, self.own if own_thresholds else self.further, strict=True)
+            thresholds = np.array([[each.threshold(own, recipe.false_positive_rate)] for each, own in usual])
+            accuracy = 50 * ((scores > thresholds).mean(1) + (self.tested <= thresholds).mean(1))
+            yield [name, kappa, len(l2), float(l2.mean()), *accuracy]
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, epochs=50, few=10, parts="recipe,search,training")
+    options = arguments(__doc__, epochs=50, some=20, few=4, parts="recipe,training")
     recipe = plan("detect", {"experiment": "homology_paper"}, multirun=False).settings
     data, header = (
         recipe.data.load(),
-        ["Protocol", "κ", "Attacks", "Mean L2", "max_node", "average_node", "edge_count", "edge_weight"],
+        ["Protocol", "κ", "Attacks", "Mean L2", *(each.name for each in RULES), "denoising"],
     )
-    report = partial(show, header, numbers=".2f")
+    if "recipe" in options.parts:
+        trial = Trial(recipe.blueprint, [*RULES, Denoising()])
+        found = list(trial.attacked(recipe.gd, recipe.n))
+        rows = [*trial.rows("The recipe", found), *trial.rows("Thresholds from the 550", found, own_thresholds=True)]
+        show(header, [*rows, *trial.rows("The 95th percentile", found, percentile=95)], ".2f")
+        searches = {"The recipe's search": recipe.gd, "The full search": Plain()}
+        show(
+            header,
+            [row for name, gd in searches.items() for row in trial.rows(name, trial.attacked(gd, options.few))],
+            ".2f",
+        )
     if "training" in options.parts:
         long = replace(recipe.train, epochs=options.epochs, patience=options.epochs, keep_best=False)
-        model = trained(replace(recipe.blueprint, train=long, objective=InHalfPrecision()), data, options.store).model
-        report([*rows(f"{options.epochs} epochs", model, recipe.gd, 2 * options.few)])
-        report([*rows(f"{options.epochs} epochs, the paper's thresholds", model, recipe.gd, 2 * options.few, True, 95)])
-    if "recipe" in options.parts:
-        model = trained(recipe.blueprint, data, options.store).model
-        report([*rows("The recipe", model, recipe.gd, recipe.n)])
-        report([*rows("Thresholds from the 550", model, recipe.gd, recipe.n, own_thresholds=True)])
-        report([*rows("95th percentile", model, recipe.gd, recipe.n, percentile=95)])
-    if "search" in options.parts:
-        model = trained(recipe.blueprint, data, options.store).model
-        report(
-            [
-                *rows("The recipe's search", model, recipe.gd, options.few),
-                *rows("The full search", model, Plain(), options.few),
-            ]
-        )
+        trial = Trial(replace(recipe.blueprint, train=long, objective=InHalfPrecision()), [*RULES, Denoising()])
+        found = list(trial.attacked(recipe.gd, options.some))
+        rows = [
+            *trial.rows(f"{options.epochs} epochs", found),
+            *trial.rows("And the paper's thresholds", found, True, 95),
+        ]
+        show(header, rows, ".2f")

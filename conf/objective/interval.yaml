@@ -9,6 +9,6 @@ objective:
 train:
   epochs: 26
   batch_size: 64
-  rate: 0.01
+  rate: 0.003
   schedule: cosine
   shift: 0

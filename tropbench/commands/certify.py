@@ -112,6 +112,6 @@ def _table(settings: Settings, metrics: dict[str, Any], clean: float | None) -> 
             ]
             for at in metrics["certified_accuracy"]
         ],
-        "Proved: no change within the radius alters the right prediction. Broken: the model is wrong, or an attack fools "
-        "it within the radius. Open: neither is known. The interval is that of the proved share.",
+        "Proved: no change within the radius alters the right prediction. Broken: the model is wrong, or an attack "
+        "fools it within the radius. Open: neither is known. The interval is that of the proved share.",
     )

@@ -143,11 +143,9 @@ class IntervalTraining(_WithinRadius):
     name = "interval"
     needs_graph = True
     measure = "proved by intervals"
-    ramp: float = 0.25
-    beyond: float = 0.25
+    ramp: float = 0.2
+    beyond: float = 0.15
     """The training radius exceeds `eps` by this share."""
-    clean: float = 0.1
-    """The weight of the clean loss falls from 1 to this while the radius grows."""
     sparsity: float = 1e-5
     """The price of the weights' absolute values, which are what widens an interval."""
 
@@ -155,7 +153,6 @@ class IntervalTraining(_WithinRadius):
         super().__post_init__()
         require(self.norm == "linf", f"norm must be linf with objective=interval, got {self.norm}: intervals are boxes")
         require_range("beyond", self.beyond, 0)
-        require_range("clean", self.clean, 0, 1)
         require_range("sparsity", self.sparsity, 0)
 
     def loss(self, network: Network, images: Tensor, labels: Tensor, done: float) -> Tensor:
@@ -165,7 +162,7 @@ class IntervalTraining(_WithinRadius):
         # While intervals are wide their loss is huge, and the quickest way down is to switch the network off.
         worst = worst / (worst.detach() / _GUESSING_LOSS).clamp(min=1)
         weights = [weight for weight in graph.parameters() if weight.ndim > 1 and weight is not own.top.weight]
-        blend = worst.lerp(F.cross_entropy(own.top.centre, labels), 1 - grown * (1 - self.clean))
+        blend = worst.lerp(F.cross_entropy(own.top.centre, labels), 1 - grown)
         return blend + self.sparsity * sum(weight.abs().sum() for weight in weights)
 
     @torch.no_grad()
