@@ -11,10 +11,8 @@ from tropbench.models import LeNet5, LinearTop, SmallCnn, logits_of
 from tropbench.training import Blueprint, PgdTraining
 
 CERTIFIED = {
-    "fashion-pgd-linear": Network(
-        Blueprint(SmallCnn(), LinearTop(), FASHION, BRIEF, objective=PgdTraining(eps=0.1)), {}
-    ),
-    "lenet5-linear": Network(Blueprint(LeNet5(), LinearTop()), {}),
+    "fashion-pgd-linear": Network(Blueprint(SmallCnn(), LinearTop(), FASHION, BRIEF, objective=PgdTraining(eps=0.1))),
+    "lenet5-linear": Network(Blueprint(LeNet5(), LinearTop())),
 } | {
     name: NETWORKS[name] for name in ("fashion-pgd-tropical", "lenet5-tropical", "pgd-linear", "fashion-trades-resnet")
 }

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the trained networks, their test images, and clocks."""
+"""What the benchmarks share: options, test images, judging and clocks."""
 
 import argparse
 import time
@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from tropbench.data import Mnist
 from tropbench.models import Blueprint, Model, Top, logits_of, trained
+from tropbench.threat import norm_named
 
 
 def arguments(description, **defaults):
@@ -23,19 +24,36 @@ def arguments(description, **defaults):
 
 
 def network_and_images(model, top, store, n):
-    """The first n test images that it gets right. Its weights are frozen, which spares the peers their gradients."""
+    """Its weights are frozen, which spares the peers their gradients."""
     mnist = Mnist().load()
     network = trained(Blueprint(Model.named(model)(), Top.named(top)()), mnist, store).model.requires_grad_(False)
-    images, labels = mnist.test.images(slice(2 * n)), mnist.test.labels[: 2 * n]
-    right = (logits_of(network, images).argmax(1) == labels).nonzero()[:n, 0]
-    return network, images[right], labels[right]
+    return network, *first_right(network, mnist.test, n)
+
+
+def first_right(model, split, n):
+    images, labels = split.images(slice(3 * n)), split.labels[: 3 * n]
+    right = (logits_of(model, images).argmax(1) == labels).nonzero()[:n, 0]
+    return images[right], labels[right]
+
+
+def judged(model, images, labels, norm, method):
+    """A peer's distances by a fresh prediction, and its seconds."""
+    found, seconds = timed(lambda: method(model, images.clone(), labels).detach())
+    fooled = logits_of(model, found).argmax(1) != labels
+    return norm_named(norm).size((found - images).flatten(1)).where(fooled, torch.inf), seconds
 
 
 def timed(work):
     """The result and the seconds. On one thread that is processor time, which other programs disturb less."""
-    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
-    began = clock()
-    return work(), clock() - began
+    began = _clock()
+    return work(), _clock() - began
+
+
+def _clock():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+        return time.perf_counter()
+    return time.process_time() if torch.get_num_threads() == 1 else time.perf_counter()
 
 
 def show(header, rows, numbers=".3f"):

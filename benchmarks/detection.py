@@ -129,7 +129,7 @@ def gain(sets, before, after):
 options = arguments(__doc__, n=150, networks="0,1,2,3,4", validation=0)
 ablation = []
 for name, blueprint in (list(NETWORKS.items())[int(place)] for place in options.networks.split(",")):
-    model, data = Network(blueprint, {}).load(options.store)
+    model, data = Network(blueprint).load(options.store)
     images, rate = (
         blueprint.train.divide(data.train)[1] if options.validation else data.test,
         0.01 if "MNIST" in name else 0.05,

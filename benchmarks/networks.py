@@ -32,7 +32,7 @@ def small_resnet(shape):
 @dataclass(frozen=True)
 class Network:
     blueprint: Blueprint
-    eps: dict[str, float]
+    eps: dict[str, float] | None = None
     """Radii at which some images fall and some stand."""
 
     def load(self, store):

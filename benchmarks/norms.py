@@ -5,12 +5,10 @@ from functools import partial
 
 import torch
 from adv_lib.attacks import alma, ddn, fmn, pdgd, pdpgd
-from common import arguments, show, timed
+from common import arguments, first_right, judged, show, timed
 from networks import NETWORKS
 
 from tropbench.attacks import attack
-from tropbench.models import logits_of
-from tropbench.threat import norm_named
 
 STEPS = 1000
 PEERS = {
@@ -25,19 +23,6 @@ PEERS = {
         "PDGD": partial(pdgd, num_steps=STEPS),
     },
 }
-
-
-def first_right(model, split, n):
-    images, labels = split.images(slice(3 * n)), split.labels[: 3 * n]
-    right = (logits_of(model, images).argmax(1) == labels).nonzero()[:n, 0]
-    return images[right], labels[right]
-
-
-def judged(model, images, labels, norm, method):
-    """The distances by a fresh prediction, and the seconds."""
-    found, seconds = timed(lambda: method(model, images.clone(), labels).detach())
-    fooled = logits_of(model, found).argmax(1) != labels
-    return norm_named(norm).size((found - images).flatten(1)).where(fooled, torch.inf), seconds
 
 
 def compare(model, images, labels, norm):

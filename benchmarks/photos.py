@@ -8,8 +8,7 @@ from pathlib import Path
 
 import skimage.data
 from adv_lib.attacks import ddn
-from common import arguments, show, timed
-from norms import judged
+from common import arguments, judged, show, timed
 from PIL import Image, ImageOps
 from processes import run_command
 

@@ -1,9 +1,8 @@
 """The audit of models that round their input, against a search that is made for each model."""
 
 import torch
-from common import arguments, show
+from common import arguments, first_right, show
 from networks import FASHION
-from norms import first_right
 from torch import nn
 
 from tropbench.attacks import audit

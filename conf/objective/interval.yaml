@@ -7,8 +7,8 @@ defaults:
 objective:
   name: interval
 train:
-  epochs: 26
+  epochs: 50
   batch_size: 64
-  rate: 0.003
+  rate: 0.0025
   schedule: cosine
   shift: 0

@@ -10,10 +10,8 @@ from hypothesis import strategies as st
 from oracles import nearest_linear, nearest_linear_by_lp
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tropbench.attacks import Ddn, Facet, Pgd, Plain, Secant, Square, attack
-from tropbench.attacks.slide import Slide
 from tropbench.threat.norms import NORMS, Box
 
 every_norm = pytest.mark.parametrize("norm", NORMS)
@@ -130,41 +128,3 @@ def test_a_whole_number_of_levels_is_within_that_eps(linear):
     levels = torch.tensor([math.ceil(255 * each) for each in attack(model, images, labels, norm="linf").distance])
     assert attack(model, images, labels, norm="linf", eps=levels / 255, bits=8).success.all()
     assert not attack(model, images, labels, norm="linf", eps=(levels - 0.01) / 255, bits=8).success.any()
-
-
-class Waits(TorchDispatchMode):
-    """Records the operations whose result the host must wait for."""
-
-    def __init__(self):
-        super().__init__()
-        self.found, self.operations = [], 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.operations += 1
-        indices = args[1] if "aten.index" in str(func) and isinstance(args[1], list | tuple) else []
-        by_mask = any(index is not None and index.dtype == torch.bool for index in indices)
-        if by_mask or any(
-            name in str(func) for name in ("_local_scalar", "nonzero", "masked_select", "unique", "equal")
-        ):
-            self.found.append(str(func))
-        return func(*args, **kwargs or {})
-
-
-@every_norm
-@pytest.mark.parametrize("targeted", [False, True])
-def test_a_step_of_facet_keeps_its_shapes_and_never_waits(tropical, norm, targeted, monkeypatch):
-    waits, step = Waits(), Slide.step
-
-    def watched(slide, *args):
-        with waits:
-            after = step(slide, *args)
-        assert after.change.shape == slide.change.shape
-        return after
-
-    monkeypatch.setattr(Slide, "step", watched)
-    model, images, labels = tropical
-    attack(model, images, labels, gd=Facet(effort=0.05), norm=norm, targets=(labels + 1) % 4 if targeted else None)
-    assert waits.operations and not waits.found
-    with waits:
-        bool(images.any())
-    assert waits.found

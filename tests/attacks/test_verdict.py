@@ -169,7 +169,7 @@ def test_the_search_is_the_same_however_a_relu_is_written_and_whether_or_not_it_
 
 def test_a_relu_that_is_nearly_active_lets_a_gradient_through_and_changes_no_output():
     network, points = Victim(Net(), IMAGES).network, IMAGES.clone().requires_grad_()
-    hard, soft = (network(points, softness).logits for softness in (0, 0.5))
+    hard, soft = (network(points, softness).logits for softness in (None, 0.5))
     slopes = [torch.autograd.grad(logits.sum(), points)[0] for logits in (hard, soft)]
     assert torch.equal(hard, soft) and not torch.allclose(*slopes, atol=0.01)
 

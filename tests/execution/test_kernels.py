@@ -77,8 +77,34 @@ def test_a_block_that_the_kernel_would_change_is_left_alone():
     strided = nn.Sequential(nn.Conv2d(1, 2, 3, stride=2), nn.Tanh(), nn.AvgPool2d(2))
     skipped = Handwritten(lambda x: F.max_pool2d(x.relu(), 2) + x[:, :, :3, :3])
     own_derivative = Handwritten(lambda x: StraightThrough.apply(F.max_pool2d(x.relu(), 2)))
-    for model in (hooked, strided, skipped, own_derivative):
-        assert with_kernels(model, torch.rand(3, 1, 8, 8)) is None
+    images = torch.rand(3, 1, 8, 8)
+    assert with_kernels(own_derivative, images) is None
+    for model in (hooked, strided, skipped):
+        fast = with_kernels(model, images)
+        assert "kernels" not in fast.code
+        torch.testing.assert_close(fast(images), model(images))
+
+
+@given(
+    channels=st.integers(1, 4),
+    kernel=st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    stride=st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    padding=st.tuples(st.integers(0, 2), st.integers(0, 2)),
+)
+def test_any_first_convolution_and_a_large_dense_layer(channels, kernel, stride, padding):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(channels, 64, kernel, stride, padding), nn.Flatten(), nn.LazyLinear(600))
+    model(images := torch.randn(8, channels, 9, 10))
+    assert_same_function(model, images)
+
+
+def test_batch_normalisation_is_folded_into_a_frozen_copy():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten())
+    model(3 * (images := torch.rand(3, 4, 6, 6)) + 1)
+    fast = with_kernels(model.eval(), images, is_frozen=True)
+    assert not any(node.op == "call_module" for node in fast.graph.nodes)
+    torch.testing.assert_close(fast(images), model(images))
 
 
 @pytest.mark.parametrize("base", [LeNet5, ModifiedLeNet5])

@@ -1,12 +1,15 @@
 """Carlini and Wagner's L2 attack, with the tropical paper's plain and altered descent."""
 
+import copy
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from tropbench.attacks.problem import Evaluation, Method, Problem
+from tropbench.attacks.problem import Evaluation, Method, Problem, Walk
 from tropbench.attacks.thresholds import PaperTau, Tau
 from tropbench.errors import require_positive, require_range
 from tropbench.models.classifier import Outputs
@@ -17,42 +20,62 @@ _INSIDE_TANH = 1 - 1e-6
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
 
 
-class _Descent:
+class _Descent(Walk):
     """Adam on the tanh variables and the search on c. Each image is in a round and at a step of its own."""
 
-    def __init__(self, problem: Problem, starts: Tensor, c: float, tau: Tensor) -> None:
+    def __init__(self, method: "Plain", problem: Problem, starts: Tensor) -> None:
+        self.method, self.problem = method, problem
         self.start = torch.atanh(_INSIDE_TANH * (2 * starts - 1))
         self.range = problem.high - problem.low
         self.variables = self.start.clone()
         self.mean, self.square = torch.zeros_like(starts), torch.zeros_like(starts)
-        self.first_tau, self.tau = tau, tau.clone()
-        self.c, self.failing_c, self.working_c, self.checked = (
-            torch.full_like(tau, value) for value in (c, 0, torch.inf, torch.inf)
+        self.first_tau = method.first_tau(problem)
+        self.tau = self.first_tau.clone()
+        self.c, self.failing_c, self.working_c, self.objective, self.checked = (
+            torch.full_like(self.tau, value) for value in (method.c, 0, torch.inf, torch.inf, torch.inf)
         )
-        self.round, self.step = torch.zeros_like(problem.images), torch.zeros_like(problem.images)
-        self.succeeded = torch.zeros_like(tau, dtype=torch.bool)
+        self.round, self.steps = torch.zeros_like(problem.images), torch.zeros_like(problem.images)
+        self.succeeded = torch.zeros_like(self.tau, dtype=torch.bool)
 
-    def keep(self, rows: Tensor) -> None:
-        vars(self).update({name: tensor[rows] for name, tensor in vars(self).items()})
+    def __getitem__(self, rows: Any) -> Self:
+        kept = copy.copy(self)
+        vars(kept).update({name: part[rows] for name, part in vars(self).items() if name != "method"})
+        return kept
 
-    def adam(self, gradient: Tensor, rate: float) -> None:
-        steps = self.step[:, None]
+    def step(self) -> None:
+        self.steps += 1
+        # (tanh(z) + 1) / 2, by the faster kernel.
+        squashed = (2 * self.variables).sigmoid_()
+        points = torch.addcmul(self.problem.low, self.range, squashed)
+        found, pushing = self.method.loss(self, points)
+        self.succeeded |= found.margin < 0
+        weight, change = self.c * pushing, points - self.problem.originals
+        by_pixel = found.gradient.mul_(2 * weight[:, None]).add_(change, alpha=4).mul_(self.range).mul_(squashed)
+        self._adam(by_pixel.addcmul_(by_pixel, squashed, value=-1))
+        self.objective.copy_(torch.linalg.vecdot(change, change) + weight * found.value)
+
+    def _adam(self, gradient: Tensor) -> None:
+        steps = self.steps[:, None]
         self.mean.lerp_(gradient, 1 - _BETA_1)
         self.square.mul_(_BETA_2).addcmul_(gradient, gradient, value=1 - _BETA_2)
         spread = (self.square / (1 - _BETA_2**steps)).sqrt_().add_(_EPSILON)
-        self.variables.addcdiv_(self.mean, spread.mul_(1 - _BETA_1**steps), value=-rate)
+        self.variables.addcdiv_(self.mean, spread.mul_(1 - _BETA_1**steps), value=-self.method.rate)
 
-    def next_round(self, ended: Tensor) -> None:
-        """c grows tenfold until a round succeeds, and is then bisected."""
-        self.working_c = self.c.where(ended & self.succeeded, self.working_c)
-        self.failing_c = self.c.where(ended & ~self.succeeded, self.failing_c)
+    def end_rounds(self) -> None:
+        """Those that have stalled or run out. c grows tenfold until a round succeeds, and is then bisected."""
+        is_due = self.steps % self.method.patience == 0
+        has_fallen = self.objective < (1 - self.method.tolerance) * self.checked
+        ended = (is_due & ~has_fallen) | (self.steps == self.method.steps)
+        self.checked.copy_(self.objective.where(is_due, self.checked).masked_fill(ended, torch.inf))
+        self.working_c.copy_(self.c.where(ended & self.succeeded, self.working_c))
+        self.failing_c.copy_(self.c.where(ended & ~self.succeeded, self.failing_c))
         grown = (10 * self.c).clamp(max=LARGEST_C)
-        self.c[ended] = grown.where(self.working_c.isinf(), (self.failing_c + self.working_c) / 2)[ended]
+        self.c.copy_(grown.where(self.working_c.isinf(), (self.failing_c + self.working_c) / 2).where(ended, self.c))
         self.round += ended
-        self.variables[ended], self.tau[ended] = self.start[ended], self.first_tau[ended]
-        self.checked[ended] = torch.inf
-        for tensor in (self.mean, self.square, self.step, self.succeeded):
-            tensor[ended] = 0
+        self.variables.copy_(self.start.where(ended[:, None], self.variables))
+        self.tau.copy_(self.first_tau.where(ended, self.tau))
+        for tensor in (self.mean, self.square, self.steps[:, None], self.succeeded[:, None]):
+            tensor.masked_fill_(ended[:, None], 0)
 
 
 @dataclass(frozen=True)
@@ -78,38 +101,21 @@ class Plain(Method):
         require_range("tolerance", self.tolerance, 0, 1)
 
     def search(self, problem: Problem, starts: Tensor) -> Iterator[float]:
-        descent = _Descent(problem, starts, self.c, self._first_tau(problem))
-        rounds_in_all = self.rounds * len(problem)
-        while len(problem):
-            objective = self._step(problem, descent)
-            is_due = descent.step % self.patience == 0
-            ended = (is_due & ~(objective < (1 - self.tolerance) * descent.checked)) | (descent.step == self.steps)
-            descent.checked = objective.where(is_due, descent.checked)
-            if ended.any():
-                descent.next_round(ended)
-                if not (unfinished := (descent.round < self.rounds) & ~problem.is_fooled).all():
-                    problem = problem[unfinished]
-                    descent.keep(unfinished)
-            yield 1 - int((self.rounds - descent.round).sum()) / rounds_in_all
+        descent = _Descent(self, problem, starts)
+        while descent:
+            for _ in range(math.gcd(self.steps, self.patience)):  # No round can end in between.
+                descent.advance()
+            descent.end_rounds()
+            if not (unfinished := (descent.round < self.rounds) & ~descent.problem.is_fooled).all():
+                descent = descent[unfinished]
+            yield 1 - int((self.rounds - descent.round).sum()) / (self.rounds * len(problem))
 
-    def _step(self, problem: Problem, descent: _Descent) -> Tensor:
-        descent.step += 1
-        # (tanh(z) + 1) / 2, by the faster kernel.
-        squashed = (2 * descent.variables).sigmoid_()
-        points = torch.addcmul(problem.low, descent.range, squashed)
-        found, pushing = self._loss(problem, points, descent)
-        descent.succeeded |= found.margin < 0
-        weight, change = descent.c * pushing, points - problem.originals
-        by_pixel = found.gradient.mul_(2 * weight[:, None]).add_(change, alpha=4).mul_(descent.range).mul_(squashed)
-        descent.adam(by_pixel.addcmul_(by_pixel, squashed, value=-1), self.rate)
-        return torch.linalg.vecdot(change, change) + weight * found.value
-
-    def _first_tau(self, problem: Problem) -> Tensor:
+    def first_tau(self, problem: Problem) -> Tensor:
         return torch.zeros_like(problem.goal.lead)
 
-    def _loss(self, problem: Problem, points: Tensor, descent: _Descent) -> tuple[Evaluation, Tensor]:
+    def loss(self, descent: _Descent, points: Tensor) -> tuple[Evaluation, Tensor]:
         """f before its floor, and where it is above the floor."""
-        found = problem.evaluate(points)
+        found = descent.problem.evaluate(points)
         return found, found.value >= 0
 
 
@@ -131,24 +137,24 @@ class Altered(Plain):
             return offsets - (offsets.amax(2, keepdim=True) + offsets.amin(2, keepdim=True)) / 2
         return offsets
 
-    def _first_tau(self, problem: Problem) -> Tensor:
+    def first_tau(self, problem: Problem) -> Tensor:
         assert problem.network.centres is not None
         outputs = problem.forward(problem.originals)
         labels = outputs.logits.argmax(1) if problem.goal.targeted else problem.goal.classes
         return self.tau.initial(self.offsets(outputs.features, problem.network.centres)[range(len(problem)), labels])
 
-    def _loss(self, problem: Problem, points: Tensor, descent: _Descent) -> tuple[Evaluation, Tensor]:
-        next_tau = descent.tau.clone()
+    def loss(self, descent: _Descent, points: Tensor) -> tuple[Evaluation, Tensor]:
+        problem, next_tau = descent.problem, descent.tau.clone()
 
         def surrogate_margin(outputs: Outputs, rows: slice) -> Tensor:
             assert problem.network.centres is not None
             offsets, tau = self.offsets(outputs.features, problem.network.centres), descent.tau[rows]
-            next_tau[rows] = self.tau.updated(tau, offsets.detach(), descent.step[rows])
+            next_tau[rows] = self.tau.updated(tau, offsets.detach(), descent.steps[rows])
             return problem.goal[rows].margin(-problem.network.scale * thresholded_distance(offsets, tau))
 
         found = problem.evaluate(points, surrogate_margin)
-        problem.ledger.events[problem.images] += next_tau != descent.tau
-        descent.tau = next_tau
+        problem.ledger.events.index_add_(0, problem.images, (next_tau != descent.tau).long())
+        descent.tau.copy_(next_tau)
         return found, (found.margin if self.until_flipped else found.value) >= 0
 
 

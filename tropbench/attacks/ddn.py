@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tropbench.attacks.problem import Method, Problem
+from tropbench.attacks.problem import Method, Problem, Walk
 from tropbench.errors import require, require_positive, require_range
+from tropbench.execution.devices import Number
 from tropbench.settings import Radius
 from tropbench.threat import L2
 
@@ -32,26 +33,34 @@ class Ddn(Method):
         require(0 < self.gamma < 1, f"gamma must be between 0 and 1, got {self.gamma}")
 
     def search(self, problem: Problem, starts: Tensor) -> Iterator[float]:
-        points = starts
         length = torch.full_like(problem.goal.lead, self.length)
-        steepest = torch.zeros_like(length)
         farthest = torch.maximum(problem.high - problem.originals, problem.originals - problem.low).norm(dim=1)
-        free, random = problem.high > problem.low, problem.directions(_RANDOM_DIRECTIONS)
+        random = problem.directions(_RANDOM_DIRECTIONS)
+        walk = _DdnWalk(problem, starts.clone(), length, torch.zeros_like(length), farthest, random)
         for step in range(self.steps):
-            found = problem.evaluate(points, problem.log_odds)
             rate = _LAST_RATE + (_FIRST_RATE - _LAST_RATE) * (1 + math.cos(math.pi * step / self.steps)) / 2
-            length = torch.where(found.margin < 0, length * (1 - self.gamma), length * (1 + self.gamma)).minimum(
-                farthest
-            )
-            # On a flat spot, as tropical layers have, the gradient is rounding noise, and a random direction stands in.
-            gradient = found.gradient * free
-            steepest = steepest.maximum(slope := gradient.norm(dim=1))
-            is_flat = slope <= 100 * torch.finfo(slope.dtype).eps * steepest.maximum(found.value.abs())
-            downhill = torch.where(is_flat[:, None], random[:, step % _RANDOM_DIRECTIONS], L2.unit(gradient))
-            direction = L2.unit(points - problem.originals - rate * downhill)
-            points = problem.clip(problem.originals + length[:, None] * direction)
-            state = problem.unfooled(step, points, length, steepest, farthest, free, random)
-            problem, points, length, steepest, farthest, free, random = state
-            if not len(problem):
+            walk.advance(rate, self.gamma, walk.random[:, step % _RANDOM_DIRECTIONS])
+            if not (walk := walk.unfooled(step)):
                 return
             yield (step + 1) / self.steps
+
+
+@dataclass(eq=False)
+class _DdnWalk(Walk):
+    points: Tensor
+    length: Tensor
+    steepest: Tensor
+    farthest: Tensor
+    random: Tensor
+
+    def step(self, rate: Number, gamma: Number, random: Tensor) -> None:
+        problem = self.problem
+        found = problem.evaluate(self.points, problem.log_odds)
+        self.length.mul_(1 + gamma * torch.where(found.margin < 0, -1, 1)).clamp_(max=self.farthest)
+        # On a flat spot, as tropical layers have, the gradient is rounding noise, and a random direction stands in.
+        gradient = found.gradient * (problem.high > problem.low)
+        self.steepest.clamp_(min=(slope := gradient.norm(dim=1)))
+        is_flat = slope <= 100 * torch.finfo(slope.dtype).eps * self.steepest.maximum(found.value.abs())
+        downhill = torch.where(is_flat[:, None], random, L2.unit(gradient))
+        direction = L2.unit(self.points - problem.originals - rate * downhill)
+        self.points.copy_(problem.clip(problem.originals + self.length[:, None] * direction))

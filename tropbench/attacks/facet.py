@@ -9,6 +9,7 @@ from torch import Tensor
 from tropbench.attacks.problem import Method, Problem
 from tropbench.attacks.race import race
 from tropbench.attacks.rescue import rescued
+from tropbench.attacks.rough import borne_out, roughened
 from tropbench.attacks.slide import SCHEDULES, Stages
 from tropbench.attacks.square import repaint
 from tropbench.errors import require_range
@@ -36,7 +37,7 @@ class Facet(Method):
     name = "facet"
     norms = ("l2", "linf", "l1")
     effort: float = 1.0
-    """For each unit, about 230 passes per image in L2, and 310 to 330 in the other norms."""
+    """For each unit, at most about 190 passes per image in L2, and 280 to 300 in the other norms."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,8 +51,12 @@ def _nearest(problem: Problem, starts: Tensor, effort: float) -> Iterator[float]
     left, settled = problem, 1 + _SETTLED / min(effort, 1) ** 2
     is_hard = problem.goal.targeted or problem.network.classes > _FREE_ROUTES + 1
     for attempt in range(1 + _RETRIES):
-        ends = torch.empty_like(left.goal.lead)
-        yield from (1.0 if attempt else share for share in race(left, starts, *_plan(left, effort), ends))
+        ends, rough = torch.empty_like(left.goal.lead), left if attempt else roughened(left)
+        yield from (1.0 if attempt else share for share in race(left, rough, starts, *_plan(left, effort), ends))
+        if rough is not left and (doubted := ~borne_out(left, rough)).any():
+            part, own_ends = left[doubted], ends[doubted]
+            yield from (1.0 for _ in race(part, part, starts[doubted], *_plan(left, effort), own_ends))
+            ends[doubted] = own_ends
         # A race that ended well short of the nearest success had not converged. Only in hard cases is another worth it.
         again = ~(left.nearest <= settled * ends) if is_hard else left.nearest.isinf()
         if attempt == _RETRIES or not again.any():
@@ -64,13 +69,13 @@ def _nearest(problem: Problem, starts: Tensor, effort: float) -> Iterator[float]
 def _within_eps(problem: Problem, starts: Tensor, effort: float) -> Iterator[float]:
     """Fooled images stop, and so do those far out of reach. What they save goes to those that might still fall."""
     doubt = SCHEDULES[problem.goal.norm.name].doubt * max(effort, 1) ** 0.5
-    yield from (0.0 for _ in race(problem, starts, _SPRINT, 1, torch.empty_like(problem.goal.lead)))
-    everything, (problem, starts) = problem, problem.unfooled(0, starts)
+    yield from (0.0 for _ in race(problem, problem, starts, _SPRINT, 1, torch.empty_like(problem.goal.lead)))
+    everything, problem, starts = problem, problem[~problem.is_fooled], starts[~problem.is_fooled]
     for tier, (share, doubts, margin) in enumerate(_TIERS):
         if not len(problem):
             break
         ends = torch.empty_like(problem.goal.lead)
-        shares = race(problem, starts, *_plan(problem, min(share * effort, MOST_EFFORT)), ends)
+        shares = race(problem, problem, starts, *_plan(problem, min(share * effort, MOST_EFFORT)), ends)
         yield from ((tier + done) / len(_TIERS) for done in shares)
         _bisect(problem[~problem.is_fooled & (problem.nearest <= 1.01 * problem.radius)])
         is_near = problem.nearest.minimum(ends) <= (1 + doubts * doubt) * problem.radius

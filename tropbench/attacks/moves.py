@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tropbench.execution.devices import Number
 from tropbench.threat.norms import L1, LINF, Box, Norm, bisect
 
 _LINF_PUSH, _LEAST_L1_PUSH = 0.7, 0.5
@@ -26,7 +27,7 @@ class Aim:
     """How far the change lies outside the plane, in L2."""
     overshoot: Tensor
     """How far inside the plane to land, as a share of the change."""
-    shrink: float
+    shrink: Number
     """The share of the change to take back. The greater it is, the farther a point slides along the plane."""
     reach: Tensor
     """The most by which the change may grow."""

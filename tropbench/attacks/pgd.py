@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tropbench.attacks.problem import Method, Problem
+from tropbench.attacks.problem import Method, Problem, Walk
 from tropbench.errors import require, require_positive, require_range
+from tropbench.execution.devices import Number
 from tropbench.threat.norms import Box, Norm
 
 _TRAVEL = 2.5
@@ -30,24 +31,32 @@ class Pgd(Method):
             require_positive("rate", self.rate)
 
     def search(self, problem: Problem, starts: Tensor) -> Iterator[float]:
-        change, rate = starts - problem.originals, self.rate or min(1, _TRAVEL / self.steps)
+        walk = _PgdWalk(problem, starts - problem.originals)
         for step in range(self.steps):
-            gradient = problem.evaluate(problem.originals + change, problem.log_odds).gradient
-            change = _ascend(change, -gradient, problem.goal.norm, rate, problem.radius, problem.box)
-            problem, change = problem.unfooled(step, change)
-            if not len(problem):
+            walk.advance(self.rate or min(1, _TRAVEL / self.steps))
+            if not (walk := walk.unfooled(step)):
                 return
             yield (step + 1) / self.steps
-        problem.forward(problem.originals + change)
+        walk.problem.forward(walk.problem.originals + walk.change)
+
+
+@dataclass(eq=False)
+class _PgdWalk(Walk):
+    change: Tensor
+
+    def step(self, rate: Number) -> None:
+        problem = self.problem
+        gradient = problem.evaluate(problem.originals + self.change, problem.log_odds).gradient
+        self.change.copy_(_ascend(self.change, -gradient, problem.goal.norm, rate, problem.radius, problem.box))
 
 
 @torch.enable_grad()
 def worst_case(
-    loss: Callable[[Tensor], Tensor], images: Tensor, norm: Norm, eps: float, steps: int, from_noise: bool = True
+    loss: Callable[[Tensor], Tensor], images: Tensor, norm: Norm, eps: Number, steps: int, from_noise: bool = True
 ) -> Tensor:
     """The images within `eps` at which PGD ends when it raises `loss`, whether or not they fool the model."""
     originals = images.flatten(1)
-    box, radius = Box.around(originals), originals.new_full((len(images),), eps)
+    box, radius = Box.around(originals), eps * originals.new_ones(len(images))
     change = box.clip(from_noise * eps * norm.random(torch.randn_like(originals)))
     for _ in range(steps):
         value = loss((originals + change.requires_grad_()).view_as(images))
@@ -57,5 +66,5 @@ def worst_case(
     return (originals + change).view_as(images)
 
 
-def _ascend(change: Tensor, gradient: Tensor, norm: Norm, rate: float, radius: Tensor, box: Box) -> Tensor:
+def _ascend(change: Tensor, gradient: Tensor, norm: Norm, rate: Number, radius: Tensor, box: Box) -> Tensor:
     return norm.project(change + rate * radius[:, None] * norm.steepest(gradient, change, box), radius, box)

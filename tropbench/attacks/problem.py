@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from tropbench.attacks import chance
 from tropbench.errors import Inapplicable, require_positive
+from tropbench.execution.devices import Number
 from tropbench.execution.search_model import SearchModel
 from tropbench.models.classifier import Outputs
 from tropbench.settings import Choice, Radius
@@ -18,7 +20,7 @@ from tropbench.threat.norms import Box
 Objective = Callable[[Outputs, slice], Tensor]
 """From the outputs for some of a problem's rows, and which rows they are, to one value per row."""
 
-_STEPS_BETWEEN_CHECKS = 4
+_STEPS_BETWEEN_LOOKS, _ON_A_GPU = 4, 32
 
 
 class Ledger:
@@ -99,27 +101,19 @@ class Problem:
         """Where a success within `eps` is known. Without `eps`, nowhere."""
         return self.nearest <= (-1 if self.goal.eps is None else self.goal.eps)
 
-    def unfooled(self, step: int, *state: Any) -> tuple[Any, ...]:
-        """This problem and its state without the fooled rows. That waits for the device, so most steps skip it."""
-        if self.goal.eps is None or step % _STEPS_BETWEEN_CHECKS or not (fooled := self.is_fooled).any():
-            return self, *state
-        return tuple(part[~fooled] for part in (self, *state))
-
-    def draw(self, sample: Callable[..., Tensor], *shape: int) -> Tensor:
-        """(rows, *shape) numbers of `torch.rand` or `torch.randn`, from each row's own seed."""
-        generators = (torch.Generator().manual_seed(seed) for seed in self.seeds.tolist())
-        return torch.stack([sample(*shape, generator=generator) for generator in generators]).to(self.low)
-
     def directions(self, count: int) -> Tensor:
         """(rows, count, pixels): random, on the norm's unit sphere of each row's free pixels."""
-        return self.goal.norm.random(self.draw(torch.randn, count, self.low.shape[1]) * (self.high > self.low)[:, None])
+        noise = chance.normal(self.seeds, count * self.low.shape[1]).view(len(self), count, self.low.shape[1])
+        return self.goal.norm.random(noise.to(self.low) * (self.high > self.low)[:, None])
 
     def log_odds(self, outputs: Outputs, rows: slice) -> Tensor:
         """Its gradient has the cross-entropy's direction, and does not vanish where the model is sure."""
         own, others = self.goal[rows].own_and_others(outputs.logits)
         return others.logsumexp(1) - own if self.goal.targeted else own - others.logsumexp(1)
 
-    def evaluate(self, points: Tensor, objective: Objective | None = None, softness: float = 0.0) -> Evaluation:
+    def evaluate(
+        self, points: Tensor, objective: Objective | None = None, softness: Number | None = None
+    ) -> Evaluation:
         """One forward and backward pass at points within the pixel range. The objective defaults to the margin."""
         parts = []
         for rows in self._passes():
@@ -150,6 +144,32 @@ class Problem:
         self.ledger.record(
             self.images, points, self.goal.norm.size(points - self.originals).where(margin < 0, torch.inf)
         )
+
+
+@dataclass(eq=False)
+class Walk:
+    """A search under way. Each field has an entry for each row of the problem."""
+
+    problem: Problem
+
+    def __len__(self) -> int:
+        return len(self.problem)
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(*(part[rows] for part in vars(self).values()))
+
+    def advance(self, *inputs: Number | None) -> None:
+        """Call `step`, which changes the tensors in place and never waits for the device."""
+        self.step(*inputs)
+
+    step: ClassVar[Callable[..., None]]
+
+    def unfooled(self, steps_done: int) -> Self:
+        """Without the rows that are fooled. Looking for them waits for the device, so most steps skip it."""
+        between = _STEPS_BETWEEN_LOOKS if self.problem.low.is_cpu else _ON_A_GPU
+        if self.problem.goal.eps is None or steps_done % between or not (fooled := self.problem.is_fooled).any():
+            return self
+        return self[~fooled]
 
 
 @dataclass(frozen=True)

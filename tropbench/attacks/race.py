@@ -1,81 +1,124 @@
 """The facet attack's race: many routes start, and stages keep those that look nearest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tropbench.attacks import chance
 from tropbench.attacks.problem import Problem
 from tropbench.attacks.routes import FREE, Routes, choose_routes
-from tropbench.attacks.slide import Slide, Stages, between, land
+from tropbench.attacks.slide import Pace, Slide, Stages, paces_of
 
-_DAMPING = 0.1
-"""The factor on the shrink, the dither and the softness at the end of each stage."""
 _JITTER = 0.25
 """Sets routes apart that would otherwise be the same."""
 _HANDICAP, _MOST_COMPARED = 0.3, 64
 """A route that repeats a nearer one counts as this much farther. Only so many routes are compared."""
 _NOISE_OFFSETS = 4093
+_FINISH = 6
+"""The last steps, which every image takes on the exact network."""
+_EARLY_LOOK = 3
+_BEHIND = (2.2, 1.35, 1.15)
+"""A route drops out when it is so many times as far as its image's nearest: at the early look, then after a stage."""
 
 
-def race(problem: Problem, starts: Tensor, stages: Stages, free: int, ends: Tensor) -> Iterator[float]:
+@dataclass
+class _Field:
+    """The routes still in the race. The leading axes are (images, routes)."""
+
+    routes: Routes
+    changes: Tensor
+    estimates: Tensor
+    noise: Tensor
+    """All rows share it, so that an image's place among the others plays no part."""
+    steps_done: int = 0
+
+    def keep(self, count: int) -> None:
+        images = torch.arange(len(self.changes), device=self.changes.device)
+        kept = images[:, None], _ranking(self.routes, self.estimates)[:, :count]
+        self.routes, self.changes, self.estimates = self.routes[kept], self.changes[kept], self.estimates[kept]
+
+    def drop(self, limit: float) -> None:
+        self.estimates.masked_fill_(self.estimates > limit * self.estimates.amin(1, keepdim=True), torch.inf)
+
+    def run(self, problem: Problem, paces: Sequence[Pace], lands: bool = False) -> Iterator[int]:
+        """Yields the number of rows in each step."""
+        pixels, first = self.changes.shape[2], self.steps_done
+        self.steps_done += len(paces)
+        for places in _groups(problem, ~self.estimates.isinf()) if paces else ():
+            where = places.unbind(1)
+            slide = Slide.starting(problem[where[0]], self.routes[where], places, self.changes[where])
+            for done, pace in enumerate(paces):
+                slide.advance(self.noise[97 * (first + done) % _NOISE_OFFSETS :][:pixels], *pace)
+                yield len(slide)
+                if not (slide := slide.unfooled(done)):
+                    break
+            where = slide.places.unbind(1)
+            self.changes[where], self.estimates[where] = slide.change, slide.estimate.nan_to_num(1e30, 1e30)
+            if lands:
+                slide.land()
+
+
+def race(problem: Problem, rough: Problem, starts: Tensor, stages: Stages, free: int, ends: Tensor) -> Iterator[float]:
     """Each stage takes some steps on every route, and only the routes that look nearest go on.
 
-    `ends` receives the distance at which each image's search ended, whether or not that point is a success.
+    All but the last steps are taken on `rough`. `ends` receives the distance at which each image's search ended,
+    whether or not that point is a success.
     """
-    norm, pixels = problem.goal.norm, starts.shape[1]
-    routes = choose_routes(problem, problem.forward(problem.originals), free, stages[0][0] - free)
-    # All rows share the noise, so that an image's place among the others plays no part.
-    noise = torch.randn(pixels + _NOISE_OFFSETS, generator=torch.Generator().manual_seed(0)).to(starts)
-    images = torch.arange(len(problem), device=starts.device)[:, None]
+    field = _start(problem, rough, starts, stages, free)
+    stages = stages[1:] if stages[0][1] == 1 else stages
+    passes, passes_in_all = 0, len(problem) * sum(routes * steps for routes, steps in stages)
+    for rows in _stages(problem, rough, field, stages):
+        passes += rows
+        yield min(1, passes / passes_in_all)
+    ends.copy_(problem.goal.norm.size(field.changes).amin(1))
+
+
+def _start(problem: Problem, rough: Problem, starts: Tensor, stages: Stages, free: int) -> _Field:
+    pixels, count = starts.shape[1], stages[0][0]
+    routes = choose_routes(problem, problem.forward(problem.originals), free, count - free)
+    noise = chance.normal(problem.seeds.new_ones(1), pixels + _NOISE_OFFSETS)[0].to(starts)
+    changes = (starts - problem.originals)[:, None]
+    field = _Field(routes, changes.expand(-1, count, -1), torch.zeros_like(routes.gap), noise)
     if stages[0][1] == 1:
-        estimates = _screen(problem, routes, starts - problem.originals, noise[:pixels])
-        stages, free = stages[1:], stages[1][0]
-        routes = routes[images, _ranking(routes, estimates)[:, :free]]
-    changes = (starts - problem.originals)[:, None].repeat(1, stages[0][0], 1)
-    is_twin = routes.pair[:, free:, :1] == FREE
-    changes[:, free:] += _JITTER * norm.stride(pixels) * problem.directions(stages[0][0] - free) * is_twin
-
-    estimates = torch.zeros_like(changes[:, :, 0])
-    steps_in_all, passes_in_all = sum(steps for _, steps in stages), len(problem) * sum(a * b for a, b in stages)
-    step = passes = 0
-    for count, steps in stages:
-        is_last = step + steps == steps_in_all
-        kept = images, _ranking(routes, estimates)[:, :count]
-        routes, changes, estimates = routes[kept], changes[kept], estimates[kept]
-        for rows, lanes in _groups(problem, count):
-            slide = Slide.starting(problem[rows], routes[rows, lanes], changes[rows, lanes])
-            for done in range(steps):
-                time, offset = (step + done) / (steps_in_all - 1), 97 * (step + done) % _NOISE_OFFSETS
-                # Long steps make some routes look nearer than they are, so a stage settles before it is judged.
-                damping = 1 if is_last or steps == 1 else between(1, _DAMPING, (done / (steps - 1)) ** 2)
-                slide = slide.step(time, damping, noise[offset : offset + pixels])
-                passes += len(rows)
-                yield passes / passes_in_all
-                _, slide, rows, lanes = slide.problem.unfooled(done, slide, rows, lanes)
-                if not len(slide.problem):
-                    break
-            changes[rows, lanes], estimates[rows, lanes] = slide.change, slide.estimate
-            if is_last:
-                land(slide)
-        step += steps
-    ends.copy_(norm.size(changes).amin(1))
+        _screen(rough, field)
+        field.keep(count := stages[1][0])
+    field.changes = changes.repeat(1, count, 1)
+    field.estimates.zero_()
+    if count > free:
+        jitter = _JITTER * problem.goal.norm.stride(pixels) * problem.directions(count - free)
+        field.changes[:, free:] += jitter * (field.routes.pair[:, free:, :1] == FREE)
+    return field
 
 
-def _groups(problem: Problem, count: int) -> list[tuple[Tensor, Tensor]]:
-    """The images that are still standing and their routes, a few at a time, so that they stay in the cache."""
-    pairs = (~problem.is_fooled)[:, None].expand(-1, count).nonzero()
-    parts = pairs.tensor_split(-(-len(pairs) // problem.network.rows)) if len(pairs) else ()
-    return [(part[:, 0], part[:, 1]) for part in parts]
+def _stages(problem: Problem, rough: Problem, field: _Field, stages: Stages) -> Iterator[int]:
+    *heats, final = paces_of(stages, problem.goal)
+    # Under a tropical top, a route that looks ten times too far may still win.
+    limits = list(_BEHIND) if problem.network.centres is None else []
+    for place, paces in enumerate(heats):
+        field.keep(stages[place][0])
+        for part in (paces[:_EARLY_LOOK], paces[_EARLY_LOOK:]) if limits and not place else [paces]:
+            yield from field.run(rough, part)
+            field.drop(limits.pop(0) if limits else torch.inf)
+    field.keep(stages[-1][0])
+    yield from field.run(rough, final[:-_FINISH])
+    yield from field.run(problem, final[-_FINISH:], lands=True)
 
 
-def _screen(problem: Problem, routes: Routes, changes: Tensor, noise: Tensor) -> Tensor:
+def _groups(problem: Problem, running: Tensor) -> Sequence[Tensor]:
+    """Pairs of an image that is still standing and a route, a few at a time, so that they stay in the cache."""
+    pairs = (running & ~problem.is_fooled[:, None]).nonzero()
+    return pairs.tensor_split(-(-len(pairs) // problem.network.rows)) if len(pairs) else ()
+
+
+def _screen(problem: Problem, field: _Field) -> None:
     """Each route's distance as it looks after one step. The steps are not kept, since there may be a thousand."""
-    estimates = torch.zeros_like(routes.gap)
-    for rows, lanes in _groups(problem, estimates.shape[1]):
-        slide = Slide.starting(problem[rows], routes[rows, lanes], changes[rows])
-        estimates[rows, lanes] = slide.step(0, 1, noise).estimate
-    return estimates
+    for places in _groups(problem, field.estimates == 0):
+        where = places.unbind(1)
+        slide = Slide.starting(problem[where[0]], field.routes[where], places, field.changes[where])
+        slide.step(field.noise[: slide.change.shape[1]], *Pace.at(0, 1, problem.goal))
+        field.estimates[where] = slide.estimate
 
 
 def _ranking(routes: Routes, estimates: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tropbench.attacks.problem import Problem
+from tropbench.execution.devices import Number
 from tropbench.models.classifier import Outputs
 
 FREE = -1
@@ -84,7 +85,7 @@ def _nearest_facets(
     return classes.gather(1, which), pair.where(can_hold[images, which, upper, lower, None], FREE)
 
 
-def shortfall(problem: Problem, routes: Routes, outputs: Outputs, temperature: float, pinned: bool) -> Tensor:
+def shortfall(problem: Problem, routes: Routes, outputs: Outputs, temperature: Number, pinned: Number) -> Tensor:
     """How far each row's winner is from winning. The value is exact; the gradient is that of a smoothed version."""
     logits, centres, scale = outputs.logits, problem.network.centres, problem.network.scale
     losers = routes.loser[:, None]
@@ -93,7 +94,7 @@ def shortfall(problem: Problem, routes: Routes, outputs: Outputs, temperature: f
     classes = torch.cat([routes.winner[:, None], losers], 1)
     scores, softness = logits.gather(1, classes), temperature * routes.gap[:, None]
     if centres is not None:
-        is_pinned = (classes == routes.loser[:, None]) & (routes.pair[:, :1] != FREE) if pinned else None
+        is_pinned = (classes == routes.loser[:, None]) & (routes.pair[:, :1] != FREE) & (pinned > 0)
         # Between nearly parallel facets a small margin takes a long way, and the smoothing must span that way.
         moved = (outputs.features.detach() - routes.features).abs().amax(1, keepdim=True)
         # In a wider layer more coordinates crowd near each extreme, and the same softness would blur over too many.
@@ -105,15 +106,12 @@ def shortfall(problem: Problem, routes: Routes, outputs: Outputs, temperature: f
     return _with_gradient_of((weights * rivals).sum(1), rivals.amax(1)) - scores[:, 0] + problem.goal.lead
 
 
-def _smoothed_distances(
-    features: Tensor, centres: Tensor, softness: Tensor, pair: Tensor, pinned: Tensor | None
-) -> Tensor:
+def _smoothed_distances(features: Tensor, centres: Tensor, softness: Tensor, pair: Tensor, pinned: Tensor) -> Tensor:
     """Tropical distances to (rows, classes, width) centres, with log-sum-exp's gradient for each max and min."""
     offsets = features.detach()[:, None] - centres
     sides = torch.stack([offsets, -offsets], 2)
-    if pinned is not None:
-        is_other = torch.arange(sides.shape[3], device=pair.device) != pair[:, None, :, None]
-        sides = sides.masked_fill(is_other & pinned[:, :, None, None], -torch.inf)
+    is_other = torch.arange(sides.shape[3], device=pair.device) != pair[:, None, :, None]
+    sides.masked_fill_(is_other & pinned[:, :, None, None], -torch.inf)
     extremes = sides.amax(3, keepdim=True)
     weights = ((sides - extremes) / softness[:, :, None, None]).softmax(3)
     smooth = ((weights[:, :, 0] - weights[:, :, 1]) * features[:, None]).sum(2)

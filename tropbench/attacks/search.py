@@ -68,7 +68,25 @@ class Search:
     start: int
 
     def run(self) -> Generator[float, None, Ledger]:
-        """This alone may be called from any thread."""
+        """This alone may be called from any thread. Out of memory, it starts again in halves."""
+        try:
+            return (yield from self._run_whole())
+        except torch.OutOfMemoryError:
+            network = self.plan.victim.network
+            if len(self.rows) == network.rows == 1:
+                raise
+        # Only here has the failed search let go of its tensors.
+        network.use_fewer_rows(len(self.rows))
+        halves = torch.arange(len(self.rows), device=self.rows.device).chunk(2)
+        ledger = Ledger(self.images.flatten(1))
+        for rows in halves:
+            parts = {name: getattr(self, name)[rows] for name in ("rows", "images", "free", "goal")}
+            found = yield from replace(self, **parts).run()
+            for name, tensor in vars(ledger).items():
+                tensor[rows] = getattr(found, name)
+        return ledger
+
+    def _run_whole(self) -> Generator[float, None, Ledger]:
         problem, plan = self._problem(), self.plan
         logits = problem.forward(problem.originals).logits
         aim = replace(self.goal, lead=plan.kappa + _ALLOWANCES * plan.victim.allowance(logits))
@@ -117,7 +135,8 @@ class Search:
     def _problem(self) -> Problem:
         originals, free = self.images.flatten(1), self.free.flatten(1)
         # An image's seed comes from its pixels, so that its place among the others plays no part.
-        seeds = [zlib.crc32(f"{self.plan.seed} {self.start} {digest_of(image)}".encode()) for image in originals]
+        first = zlib.crc32(f"{self.plan.seed} {self.start}".encode())
+        seeds = [zlib.crc32(image, first) for image in originals.cpu().contiguous().numpy()]
         return Problem(
             self.plan.victim.network,
             Ledger(originals),

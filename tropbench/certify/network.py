@@ -177,10 +177,12 @@ def _top(call: _Call) -> Layer:
         weight, bias = (each.unflatten(0, (-1, layer.pieces)) for each in (layer.linear.weight, layer.linear.bias))
         return Pieces(call.sources, call.output, weight, bias)
     if type(layer) is TropicalLayer:
-        return Distances(call.sources, call.output, layer.weight, features.new_tensor([1, -1]))
+        return Distances(
+            call.sources, call.output, layer.weight, 1 - 2 * torch.arange(2, device=features.device).to(features)
+        )
     # Less its mean, a weight gives the same asymmetric distances, and the sum of the offsets is that of all classes.
     weight = layer.weight - layer.weight.mean(1, keepdim=True)
-    return Distances(call.sources, call.output, weight, features.new_tensor([-features.shape[1]]))
+    return Distances(call.sources, call.output, weight, features.new_full((1,), -features.shape[1]))
 
 
 def _dense(call: _Call) -> Layer:

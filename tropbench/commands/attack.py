@@ -79,7 +79,7 @@ def run(settings: Settings, context: Context) -> Outcome:
     fixed_target = settings.target if isinstance(settings.target, int) else None
     require_range("target", fixed_target or 0, 0, classes - 1)
     chosen, targets = _aimed(setup.first_correct(settings.n, fixed_target), settings, classes)
-    batch = batch_size(len(chosen), chosen[:1].pixels, setup.victim.device)
+    batch = batch_size(len(chosen), chosen[:1].pixels, setup.victim.device, settings.shards)
     rows = _own_rows(settings, len(chosen), batch)
     if rows.start >= len(chosen):
         return Outcome(

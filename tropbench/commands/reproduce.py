@@ -19,6 +19,8 @@ _RECIPES = {
     "certified": ["certified"],
     "detection": ["homology_paper"],
 }
+_LONGEST_FIRST = ["certified", "homology_paper", "seeds", "robust", "table3", "table2", "strong", "table1"]
+"""By their longest job, so that the short ones are left to keep every core busy at the end."""
 _LAYOUTS = {
     "2": paper_tables.table2,
     "3": paper_tables.table3,
@@ -43,7 +45,7 @@ class Settings(Experiment):
         return list(dict.fromkeys(map(str, self.tables)))
 
     def recipes(self) -> list[str]:
-        return list(dict.fromkeys(recipe for name in self.names() for recipe in _RECIPES[name]))
+        return sorted({recipe for name in self.names() for recipe in _RECIPES[name]}, key=_LONGEST_FIRST.index)
 
 
 def run(settings: Settings, context: Context) -> Outcome:

@@ -54,9 +54,11 @@ class Split:
         pixels = self.pixels.subset(rows) if isinstance(self.pixels, Pictures) else self.pixels[index]
         return Split(pixels, self.labels[rows], None if self.sources is None else self.sources[rows.numpy()])
 
-    def in_memory(self) -> "Split":
+    def in_memory(self, device: torch.device | None = None) -> "Split":
         """Decoded once and for all, if it is small enough."""
-        return replace(self, pixels=self.pixels[:]) if self.pixels.numel() <= _PIXELS_IN_MEMORY else self
+        if self.pixels.numel() > _PIXELS_IN_MEMORY:
+            return self
+        return replace(self, pixels=self.pixels[:].to(device), labels=self.labels.to(device))
 
     def framed(self, framing: Framing) -> "Split":
         is_changed = framing.size or framing.channels not in (None, self.shape[0])

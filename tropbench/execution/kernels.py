@@ -1,4 +1,4 @@
-"""Quicker routes to the same numbers for convolutions, and for the activation and pooling after one, on a CPU."""
+"""Quicker routes to the same numbers for two blocks of a convolution, an activation and a pooling, on a CPU."""
 
 import functools
 from collections.abc import Callable
@@ -10,38 +10,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 
-Pair = tuple[int, int]
-
-FEW_CHANNELS = 3
-
-
-def transposed_convolution(x: Tensor, weight: Tensor, stride: Pair, dilation: Pair, groups: int) -> Tensor:
-    """Without padding. Towards an image's few channels, torch's own kernel leaves most vector lanes idle."""
-    if not (x.is_cpu and groups == 1 and weight.shape[1] <= FEW_CHANNELS):
-        return F.conv_transpose2d(x, weight, None, stride, 0, 0, groups, dilation)
-    height, width = ((x.shape[2 + i] - 1) * stride[i] + (weight.shape[2 + i] - 1) * dilation[i] + 1 for i in (0, 1))
-    return F.fold(weight.flatten(1).T @ x.flatten(2), (height, width), weight.shape[2:], dilation, 0, stride)
-
-
-def image_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
-    """With frozen weights, and few input channels."""
-    return _ImageConvolution.apply(x, weight, bias, stride, padding)
-
-
-class _ImageConvolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
-        ctx.weight, ctx.window = weight, (x.shape[2:], weight.shape[2:], 1, padding, stride)
-        return F.conv2d(x, weight, bias, stride, padding)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return F.fold(ctx.weight.flatten(1).T @ gradient.flatten(2), *ctx.window), None, None, None, None
+from tropbench.execution.products import channels_last
 
 
 def conv_tanh_average(x: Tensor, weight: Tensor, bias: Tensor, padding: tuple[int, int]) -> Tensor:
     """A few channels leave vector lanes idle. Treating each 2x2 cell of pixels as channels fills them."""
-    sources, halved_sum, minus_one = _folding(weight.shape)
+    sources, halved_sum, minus_one = _folding(weight.shape, x.device)
     # Whole cells of padding cost the convolution nothing, where they leave no output to crop.
     cells = [0 if size % 2 else pad // 2 for size, pad in zip(x.shape[2:], padding, strict=True)]
     x = _padded(x, weight, *(pad - 2 * whole for pad, whole in zip(padding, cells, strict=True)))
@@ -51,12 +25,7 @@ def conv_tanh_average(x: Tensor, weight: Tensor, bias: Tensor, padding: tuple[in
 
 
 def conv_relu_max(x: Tensor, weight: Tensor, bias: Tensor, padding: tuple[int, int]) -> Tensor:
-    return _SparseBackward.apply(_channels_last(_padded(x, weight, *padding)), weight, bias).relu()
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    # Unlike contiguous(), this also restrides a one-channel tensor, which is what picks the fast kernels.
-    return x.to(memory_format=torch.channels_last)
+    return _SparseBackward.apply(channels_last(_padded(x, weight, *padding)), weight, bias).relu()
 
 
 def _folded(x: Tensor) -> Tensor:
@@ -64,7 +33,10 @@ def _folded(x: Tensor) -> Tensor:
     count, channels, height, width = x.shape
     if channels == 1:
         return (
-            x.flatten(1).index_select(1, _cell_order(height, width)).view(count, -1, width // 2, 4).permute(0, 3, 1, 2)
+            x.flatten(1)
+            .index_select(1, _cell_order(height, width, x.device))
+            .view(count, -1, width // 2, 4)
+            .permute(0, 3, 1, 2)
         )
     cells = x.permute(0, 2, 3, 1).reshape(count, height // 2, 2, width // 2, 2 * channels).transpose(2, 3)
     return cells.flatten(3).permute(0, 3, 1, 2)
@@ -72,18 +44,19 @@ def _folded(x: Tensor) -> Tensor:
 
 @functools.cache
 @torch.inference_mode(False)
-def _cell_order(height: int, width: int) -> Tensor:
-    return torch.arange(height * width).view(height // 2, 2, width // 2, 2).transpose(1, 2).flatten()
+def _cell_order(height: int, width: int, device: torch.device) -> Tensor:
+    return torch.arange(height * width, device=device).view(height // 2, 2, width // 2, 2).transpose(1, 2).flatten()
 
 
 @functools.cache
 @torch.inference_mode(False)
-def _folding(shape: torch.Size) -> tuple[Tensor, Tensor, Tensor]:
+def _folding(shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Where each weight of the folded filters comes from, counted from 1 with 0 for a zero, and the pooling."""
-    numbered = torch.arange(1, shape.numel() + 1).view(shape)
+    numbered = torch.arange(1, shape.numel() + 1, device=device).view(shape)
     shifted = [F.pad(numbered, (right, 1 - right, down, 1 - down)) for down in (0, 1) for right in (0, 1)]
     sources = _folded(torch.cat(shifted)).permute(0, 2, 3, 1).contiguous()
-    return sources, torch.eye(shape[0]).repeat(1, 4)[..., None, None] / 2, -torch.ones(shape[0])
+    eye = torch.eye(shape[0], device=device)
+    return sources, eye.repeat(1, 4)[..., None, None] / 2, -eye.sum(1)
 
 
 def _padded(x: Tensor, weight: Tensor, down: int, right: int) -> Tensor:
@@ -98,7 +71,7 @@ class _SparseBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        outputs = F.conv2d(x, _channels_last(weight), bias)
+        outputs = F.conv2d(x, channels_last(weight), bias)
         pooled, winners = F.max_pool2d(outputs, 2, return_indices=True)
         ctx.save_for_backward(x, weight, winners)
         ctx.output_size = outputs.shape[2:]
@@ -112,6 +85,7 @@ class _SparseBackward(torch.autograd.Function):
             to_weight = conv2d_weight(x, weight.shape, dense)
             return F.conv_transpose2d(dense, weight), to_weight, gradient.sum((0, 2, 3))
         x, weight, winners = (tensor.detach().permute(0, 2, 3, 1).contiguous() for tensor in ctx.saved_tensors)
+        x, gradient = x.float(), gradient.float()
         _, _, width, channels = x.shape
         rows, columns = np.indices(ctx.output_size).reshape(2, -1)
         corners = (rows * width + columns) * channels

@@ -12,7 +12,7 @@ _REDUCED = ("tf32", "bf16")
 
 @contextmanager
 def strict_float32() -> Iterator[None]:
-    """Without TF32, which cuDNN uses by default, autocast and torch.compile. All is put back afterwards."""
+    """Repeatable, and without autocast, torch.compile and TF32, cuDNN's default. All is put back afterwards."""
     backends: Any = torch.backends
     operations = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     operations += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
@@ -37,11 +37,24 @@ def strict_float32() -> Iterator[None]:
         for operation in operations:
             if operation.fp32_precision in _REDUCED:
                 operation.fp32_precision = "ieee"
+        undo.enter_context(repeatable())
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
             undo.enter_context(torch.autocast(device, enabled=False))
         if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and importing it takes a second.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """cuDNN otherwise adds in any order, and may choose its kernels by the clock."""
+    cudnn = torch.backends.cudnn
+    usual = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = usual
 
 
 def rounding_allowance(logits: torch.Tensor) -> torch.Tensor:

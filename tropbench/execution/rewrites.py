@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from tropbench.errors import InputError
-from tropbench.execution import kernels
+from tropbench.execution import kernels, products
 from tropbench.models.graph import arguments, pair, trace
 from tropbench.models.inference import seeded
 
-_SHALLOW = 2
 _BLOCKS: dict[tuple[str, ...], Callable[..., Tensor]] = {
     ("conv2d", "tanh", "avg_pool2d"): kernels.conv_tanh_average,
     ("conv2d", "relu", "max_pool2d"): kernels.conv_relu_max,
@@ -33,14 +32,23 @@ def with_kernels(model: nn.Module, probe: Tensor, is_frozen: bool = False) -> fx
     with suppress(InputError, RuntimeError):
         module = trace(model)
         convolutions = [node for node in module.graph.nodes if _operation(node) == "conv2d"]
-        changes = [_freeze(node, module, len(convolutions)) for node in convolutions if is_frozen]
-        changes += [_fuse(node, module) or (is_frozen and _hasten_first(node, module)) for node in convolutions]
+        changes = [_freeze(node, module) for node in convolutions if is_frozen]
+        changes += [_fuse(node, module) or _reroute(node, module) for node in convolutions]
+        changes += [_reroute(node, module) for node in module.graph.nodes if _operation(node) == "linear"]
         if any(changes):
-            for node in module.graph.find_nodes(op="call_method", target="view"):
-                node.target = "reshape"  # The kernels leave their output channels-last.
+            for node in module.graph.nodes:
+                if _operation(node) in ("flatten", "view", "reshape"):
+                    _allow_channels_last(node, module)
             module.recompile()
             return module if _agree(model, module, probe) else None
     return None
+
+
+def _allow_channels_last(node: fx.Node, module: fx.GraphModule) -> None:
+    node.target = "reshape" if node.target == "view" else node.target
+    if node.args:
+        with module.graph.inserting_before(node):
+            node.update_arg(0, module.graph.call_function(products.matching_gradient, node.args[:1]))
 
 
 def _operation(node: fx.Node) -> str:
@@ -55,37 +63,42 @@ def _tensor(node: Any, module: fx.GraphModule) -> Tensor | None:
     return attrgetter(node.target)(module) if getattr(node, "op", "") == "get_attr" else None
 
 
-def _freeze(conv: fx.Node, module: fx.GraphModule, depth: int) -> bool:
-    """Fold in the batch normalisation that follows. A deep network also runs faster with its channels last."""
+def _freeze(conv: fx.Node, module: fx.GraphModule) -> bool:
+    """Fold in the batch normalisation that follows, and put the channels last."""
     own = _arguments(conv)
     weight, bias = _tensor(own["weight"], module), _tensor(own["bias"], module)
     if weight is None or (bias is None) != (own["bias"] is None):
         return False
     after = next(iter(conv.users)) if len(conv.users) == 1 else conv
     norm: Any = module.get_submodule(str(after.target)) if _operation(after) == nn.BatchNorm2d.__name__ else None
-    if is_folded := norm is not None and norm.running_mean is not None:
+    if norm is not None and norm.running_mean is not None:
         statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         weight, bias = nn.utils.fuse_conv_bn_weights(weight, bias, *statistics)
         after.replace_all_uses_with(conv)
         module.graph.erase_node(after)
-    if depth > _SHALLOW:
-        weight = weight.to(memory_format=torch.channels_last)
     with module.graph.inserting_before(conv):
-        for name, tensor in {"weight": weight, "bias": bias}.items():
+        for name, tensor in {"weight": products.channels_last(weight), "bias": bias}.items():
             if tensor is not None:
                 module.register_buffer(f"{conv.name}_{name}", tensor.detach())
                 own[name] = module.graph.get_attr(f"{conv.name}_{name}")
     conv.args, conv.kwargs = tuple(own.values()), {}
-    return is_folded or depth > _SHALLOW
+    return True
 
 
-def _hasten_first(conv: fx.Node, module: fx.GraphModule) -> bool:
-    own = _arguments(conv)
-    weight, padding = _tensor(own["weight"], module), pair(own["padding"])
+def _reroute(node: fx.Node, module: fx.GraphModule) -> bool:
+    """Hand a dense layer or a plain convolution to `products`, where that has a quicker route."""
+    own = _arguments(node)
+    weight = _tensor(own["weight"], module)
+    if weight is None:
+        return False
+    if _operation(node) == "linear":
+        node.target, node.args, node.kwargs = products.dense, tuple(own.values()), {}
+        return True
+    stride, padding = pair(own["stride"]), pair(own["padding"])
     is_plain = (*pair(own["dilation"]), own["groups"]) == (1, 1, 1) and not isinstance(padding[0], str)
-    if fits := weight is not None and weight.shape[1] <= kernels.FEW_CHANNELS and is_plain:
-        conv.target, conv.kwargs = kernels.image_convolution, {}
-        conv.args = own["input"], own["weight"], own["bias"], pair(own["stride"]), padding
+    if fits := is_plain and weight.shape[1] <= products.FEW_CHANNELS:
+        node.target, node.kwargs = products.convolution, {}
+        node.args = own["input"], own["weight"], own["bias"], stride, padding
     return fits
 
 
@@ -125,11 +138,11 @@ def _agree(model: nn.Module, rewritten: nn.Module, probe: Tensor) -> bool:
         images = probe.clone().requires_grad_()
         # Batch normalisation in training mode would remember the probe.
         buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        with seeded(0):
+        with seeded(0, probe.device):
             output = torch.func.functional_call(module, buffers, images.clone())
             if not isinstance(output, Tensor):
                 return False
-            found.append((output.detach(), *torch.autograd.grad(output, images, torch.randn(output.shape))))
+            found.append((output.detach(), *torch.autograd.grad(output, images, torch.randn(output.shape).to(output))))
     (usual, usual_slope), (quick, quick_slope) = found
     errors = (quick - usual).norm() / usual.norm(), (quick_slope - usual_slope).norm() / usual_slope.norm()
     return bool(errors[0] < 1e-4 and errors[1] < 0.02)

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from tropbench.data import Split
 from tropbench.errors import InputError, first_line, require
 
-_BATCH, _PIXELS_PER_BATCH = 100, 2**20
+_BATCH, _PIXELS_PER_BATCH, _ON_A_GPU = 100, 2**20, 11
 _GLOBAL_GENERATORS = threading.RLock()
 
 
@@ -31,6 +31,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """A hand-written backward pass cannot tell that only the input's gradient is wanted."""
+    learning = [weight.requires_grad_(False) for weight in model.parameters() if weight.requires_grad]
+    try:
+        yield
+    finally:
+        for weight in learning:
+            weight.requires_grad_()
 
 
 @contextmanager
@@ -125,8 +136,9 @@ def unfit_as_bad_input(images: Tensor) -> Iterator[None]:
 @torch.no_grad()
 def logits_of(model: nn.Module, images: Tensor, batch: int = _BATCH) -> Tensor:
     """The model's outputs in evaluation mode, on the images' device."""
-    batch = max(1, min(batch, _PIXELS_PER_BATCH // math.prod(images.shape[1:])))
     device = device_of(model, images.device)
+    batch = max(1, min(batch, _PIXELS_PER_BATCH // math.prod(images.shape[1:])))
+    batch *= _ON_A_GPU if device.type != "cpu" and batch > 1 else 1
     with evaluating(model):
         # The copy keeps a model that normalises in place from changing the images.
         parts = [as_logits(model(part.to(device, copy=True)), len(part)) for part in images.split(batch)]

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 
 from tropbench.data import Split
 from tropbench.errors import require, require_positive, require_range
+from tropbench.execution.devices import Number
+from tropbench.execution.precision import repeatable
 from tropbench.execution.rewrites import with_kernels
 from tropbench.models import AsymmetricTropicalLayer, TropicalLayer
 from tropbench.models.graph import trace
@@ -21,6 +23,7 @@ from tropbench.training.objectives import Objective, Standard
 
 REVISION = 1
 """Raise it when the same settings would train other weights, so that stored checkpoints are trained anew."""
+_PLAIN = ("torch.nn.", "torchvision.", "tropbench.")
 
 
 @dataclass(frozen=True)
@@ -127,12 +130,11 @@ class Trainer:
             frozen, self.learner, self.shift = nn.Sequential(*layers[:depth]), nn.Sequential(*layers[depth:]), 0
             self.train, self.validation = (_features(frozen, part, progress) for part in (self.train, self.validation))
             _start_at_class_means(self.learner, self.train)
+        self.train = self.train.in_memory(device_of(model))
         # The graph of a hand-written layer would repeat whatever its Python happened to do when it was traced.
-        is_plain = all(
-            type(layer).__module__.startswith(("torch.nn.", "tropbench.")) for layer in self.learner.modules()
-        )
+        self.is_plain = all(type(layer).__module__.startswith(_PLAIN) for layer in self.learner.modules())
         probe = probe_images(self.train.shape).to(device_of(model))
-        prepare = trace if self.objective.needs_graph else partial(with_kernels, probe=probe) if is_plain else None
+        prepare = trace if self.objective.needs_graph else partial(with_kernels, probe=probe) if self.is_plain else None
         self.fast = {mode: prepare and prepare(set_training(self.learner, mode)) for mode in (False, True)}
         """By mode. Each is a copy that shares the model's tensors."""
         set_training(self.learner, True)
@@ -142,7 +144,9 @@ class Trainer:
         self.optimiser = settings.optimiser_for(parameters)
         self.history: list[Epoch] = []
         self.best: dict[str, Tensor] = {}
+        self._total_loss = torch.zeros((), device=device_of(model))
 
+    @repeatable()
     def run(self, progress: Progress, after_epoch: Callable[[], None]) -> None:
         while (rate := self.settings.next_rate(self.history, self.objective)) is not None:
             first_rate = rate * self.settings.decay(len(self.history) / self.settings.epochs)
@@ -166,26 +170,28 @@ class Trainer:
     def epoch(self, rate: float, progress: Progress) -> float:
         """One pass over the training images. Returns the mean loss."""
         device, done, size = device_of(self.model), len(self.history), self.settings.batch_size
-        total = torch.zeros((), device=device)
+        total = self._total_loss.zero_()
         # Seeded per epoch, so that a resumed training draws what an unbroken one would.
         with seeded(hash((self.seed, done)), device):
+            order = torch.randperm(len(self.train), device=self.train.labels.device)
             # Batches of near-equal size: batch normalisation cannot train on a last batch of one.
-            batches = torch.randperm(len(self.train)).tensor_split(-(-len(self.train) // size))
+            batches = order.tensor_split(-(-len(order) // size))
             for step, batch in enumerate(batches, 1):
-                images = _shifted(self.train.images(batch), self.shift).to(device)
                 steps_done, steps = done * len(batches) + step, self.settings.epochs * len(batches)
-                self.optimiser.param_groups[0]["lr"] = rate * self.settings.decay((steps_done - 1) / steps)
-                loss = self.objective.loss(
-                    self.network, images, self.train.labels[batch].to(device), steps_done / steps
-                )
-                require(loss.requires_grad, "the model has no gradient: its output is detached from its weights")
-                self.optimiser.zero_grad()
-                loss.backward()
-                self.optimiser.step()
-                total += loss.detach()
+                images, labels = self.train.images(batch).to(device), self.train.labels[batch].to(device)
+                self.step(images, labels, rate * self.settings.decay((steps_done - 1) / steps), steps_done / steps)
                 progress("training", steps_done, steps)
         require(total.isfinite(), f"training diverged at a rate of {rate:g}: lower train.rate")
         return float(total) / len(batches)
+
+    def step(self, images: Tensor, labels: Tensor, rate: Number, done: Number) -> None:
+        loss = self.objective.loss(self.network, _shifted(images, self.shift), labels, done)
+        require(loss.requires_grad, "the model has no gradient: its output is detached from its weights")
+        self.optimiser.param_groups[0]["lr"] = rate
+        self.optimiser.zero_grad()
+        loss.backward()
+        self.optimiser.step()
+        self._total_loss += loss.detach()
 
     def state(self) -> dict[str, Tensor]:
         groups = {"model": self.model.state_dict(), "best": self.best}
@@ -232,5 +238,5 @@ def _shifted(images: Tensor, reach: int) -> Tensor:
         return images
     count, _, height, width = images.shape
     windows = F.pad(images, [reach] * 4).unfold(2, height, 1).unfold(3, width, 1)
-    down, right = torch.randint(2 * reach + 1, (2, count))
-    return windows[torch.arange(count), :, down, right]
+    down, right = torch.randint(2 * reach + 1, (2, count), device=images.device)
+    return windows[torch.arange(count, device=images.device), :, down, right]

@@ -13,7 +13,8 @@ from tropbench.attacks.pgd import worst_case
 from tropbench.certify import network as bounds
 from tropbench.data import Split
 from tropbench.errors import require, require_positive, require_range
-from tropbench.models.inference import as_logits, device_of
+from tropbench.execution.devices import Number
+from tropbench.models.inference import as_logits, device_of, frozen
 from tropbench.settings import Choice, Radius
 from tropbench.threat.norms import NormName, norm_named
 
@@ -31,7 +32,7 @@ class Objective(Choice):
     measure: ClassVar[str] = ""
     """What `robust_accuracy` is, in words."""
 
-    def loss(self, network: Network, images: Tensor, labels: Tensor, done: float) -> Tensor:
+    def loss(self, network: Network, images: Tensor, labels: Tensor, done: Number) -> Tensor:
         """`done` is the share of `train.epochs` that lies behind."""
         raise NotImplementedError
 
@@ -48,7 +49,7 @@ class Objective(Choice):
 class Standard(Objective):
     name = "standard"
 
-    def loss(self, network: Network, images: Tensor, labels: Tensor, done: float) -> Tensor:
+    def loss(self, network: Network, images: Tensor, labels: Tensor, done: Number) -> Tensor:
         return F.cross_entropy(_logits(network(True), images), labels)
 
 
@@ -81,8 +82,9 @@ class _WithinRadius(Objective):
     def is_settled(self, done: float) -> bool:
         return done >= self.ramp
 
-    def grown(self, done: float) -> float:
-        return 1 if self.is_settled(done) else done / self.ramp
+    def grown(self, done: Number) -> Number:
+        share = done / self.ramp if self.ramp else 1
+        return share.clamp(max=1) if isinstance(share, Tensor) else min(share, 1)
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class PgdTraining(_WithinRadius):
         super().__post_init__()
         require_range("steps", self.steps, 1, 1000)
 
-    def loss(self, network: Network, images: Tensor, labels: Tensor, done: float) -> Tensor:
+    def loss(self, network: Network, images: Tensor, labels: Tensor, done: Number) -> Tensor:
         worst = self._worst(network(False), images, partial(F.cross_entropy, target=labels, reduction="sum"), done)
         return F.cross_entropy(_logits(network(True), worst), labels)
 
@@ -108,12 +110,11 @@ class PgdTraining(_WithinRadius):
             return (_logits(model, images).argmax(1) == labels) & (_logits(model, worst).argmax(1) == labels)
 
     def _worst(
-        self, model: nn.Module, images: Tensor, loss: Callable[[Tensor], Tensor], done: float, steps: int = 0
+        self, model: nn.Module, images: Tensor, loss: Callable[[Tensor], Tensor], done: Number, steps: int = 0
     ) -> Tensor:
-        eps = self.eps * self.grown(done)
-        return worst_case(
-            lambda points: loss(_logits(model, points)), images, norm_named(self.norm), eps, steps or self.steps
-        )
+        norm, eps = norm_named(self.norm), self.eps * self.grown(done)
+        with frozen(model):
+            return worst_case(lambda points: loss(_logits(model, points)), images, norm, eps, steps or self.steps)
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class Trades(PgdTraining):
         super().__post_init__()
         require_positive("beta", self.beta)
 
-    def loss(self, network: Network, images: Tensor, labels: Tensor, done: float) -> Tensor:
+    def loss(self, network: Network, images: Tensor, labels: Tensor, done: Number) -> Tensor:
         model = network(False)
         with torch.no_grad():
             clean = _logits(model, images)
@@ -155,7 +156,7 @@ class IntervalTraining(_WithinRadius):
         require_range("beyond", self.beyond, 0)
         require_range("sparsity", self.sparsity, 0)
 
-    def loss(self, network: Network, images: Tensor, labels: Tensor, done: float) -> Tensor:
+    def loss(self, network: Network, images: Tensor, labels: Tensor, done: Number) -> Tensor:
         own, grown = bounds.Network.around(graph := network(True), images), self.grown(done)
         box = own.feature_box((1 + self.beyond) * self.eps * grown**2)
         worst = F.cross_entropy(-own.top.leads_to_train_on(box, labels), labels)
