@@ -6,6 +6,11 @@ command: certify
 n: 10000
 norm: linf
 eps: ${objective.eps}
+# A quarter of the usual training, since there are four.
+train:
+  epochs: 12
+objective:
+  ramp: 0.3
 
 hydra:
   sweeper:

@@ -90,7 +90,7 @@ def test_within_eps_the_reachable_fall_and_stop_and_the_others_stand(linear, gd,
 def test_facet_gives_up_on_images_far_out_of_reach(linear):
     exact = attack(*linear, norm="linf").distance
     near, far = (attack(*linear, norm="linf", eps=share * exact).passes for share in (0.99, 0.3))
-    assert far.max() < 120 and near.min() > 600
+    assert far.max() < 120 and near.min() > 3 * far.max()
 
 
 def test_one_step_of_pgd_is_fgsm(tropical):

@@ -219,7 +219,6 @@ def test_a_lazy_layer_draws_its_weights_from_the_seed(monkeypatch):
         lambda: Net().half(),
         lambda: Net().double(),
         lambda: torch.compile(Net()),
-        lambda: torch.jit.trace(Net(), IMAGES),
         lambda: Net().forward,
     ],
 )

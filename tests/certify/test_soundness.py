@@ -229,7 +229,7 @@ def test_on_a_linear_model_the_proof_meets_the_attack(norm):
 
 @pytest.mark.parametrize(
     "base, top",
-    zip(["lenet5", "modified_lenet5", "small_cnn", "wide_cnn", "resnet18"], [*TOPS, "tropical"], strict=True),
+    [*zip(["lenet5", "modified_lenet5", "small_cnn", "wide_cnn", "resnet18"], [*TOPS, "tropical"], strict=True)],
 )
 def test_the_built_in_models_get_a_radius(base, top):
     side = 8 if base == "resnet18" else 20

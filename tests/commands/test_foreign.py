@@ -3,6 +3,7 @@
 import argparse
 import csv
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -107,12 +108,10 @@ def test_what_is_unclear_about_a_model_is_settled_by_a_key(run):
         assert run("attack", *words, "train.epochs=1", *QUICK).metrics["evaluated"]["trained_by_tropbench"]
 
 
-def test_a_torchscript_file_is_run_only_when_it_is_named_as_a_script(run, cli, state, tiny):
-    network = nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
-    network[1].load_state_dict({key.removeprefix("dense."): value for key, value in state.items()})
-    torch.jit.script(network).save("net.pt")
-    assert run("attack", "Net", "model.weights=net.pt").refused("model.script")
-    assert cli("attack", *tiny[:2], "model=custom", "model.script=net.pt", *QUICK).metrics["success_rate"] == 1
+def test_a_torchscript_file_is_named_as_one(run):
+    with zipfile.ZipFile("net.pt", "w") as archive:  # torch can no longer write or run one.
+        archive.writestr("net/constants.pkl", b"")
+    assert run("attack", "Net", "model.weights=net.pt").refused("TorchScript", "state_dict")
 
 
 def test_mean_and_std_are_inside_the_model_and_in_the_result(run, state):

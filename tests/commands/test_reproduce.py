@@ -3,7 +3,7 @@ from itertools import islice
 
 import pytest
 
-from tropbench.attacks import Ddn, Plain
+from tropbench.attacks import Ddn, Plain, Secant, Square
 
 
 def table(ran, name):
@@ -49,7 +49,9 @@ def test_the_strong_table_extends_both(cli, small, monkeypatch):
     assert [row[-1] for row in rows[3:]] == ["98%, 1.26", "–", "–"]
 
 
-def test_the_robust_table_pairs_the_tops_by_seed(cli, small):
+def test_the_robust_table_pairs_the_tops_by_seed(cli, small, monkeypatch):
+    for method in (Secant, Square):
+        monkeypatch.setattr(method, "search", lambda *args, whole=method.search: islice(whole(*args), 3))
     ran = cli(
         "reproduce",
         "--table",

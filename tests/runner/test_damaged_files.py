@@ -64,7 +64,7 @@ def test_images_to_score(cli, tiny, images):
 
 
 def test_a_fitted_detector(cli, tiny, images):
-    path = cli("detect", *tiny, *CLEAN, f"images={images}").folder / "detector.npz"
+    path = cli("detect", *tiny, *CLEAN, "detector=profile", f"images={images}").folder / "detector.npz"
     words = ["detect", *tiny, f"images={images}", f"fitted={path}"]
     assert_refused_when_damaged(cli, path, words)
     with np.load(path) as arrays:

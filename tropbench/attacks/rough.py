@@ -10,7 +10,7 @@ from tropbench.attacks.problem import Problem
 _SAMPLE = 16
 _MARGIN_ERROR, _LEAST_COSINE = 0.03, 0.9
 _STRETCHES = (1.002, 1.01)
-_SHORTFALL = 0.02
+_SHORTFALL, _FINAL_ERROR = 0.02, 0.05
 
 
 def roughened(problem: Problem) -> Problem:
@@ -27,8 +27,11 @@ def roughened(problem: Problem) -> Problem:
 
 
 def borne_out(problem: Problem, rough: Problem) -> torch.Tensor:
-    """Try the rough successes that seem nearer. Returns where the exact network has come about as near."""
+    """Try the rough successes that seem nearer. Returns where the two networks agree about the result."""
     for stretch in _STRETCHES:
         if part := problem[stretch * rough.nearest < 0.998 * problem.nearest]:
             part.forward(part.clip(part.originals.lerp(rough.ledger.points[part.images], stretch)))
-    return problem.nearest <= (1 + _SHORTFALL) * rough.nearest
+    is_as_near, best = problem.nearest <= (1 + _SHORTFALL) * rough.nearest, problem.ledger.points[problem.images]
+    # At the result the exact margin is 0, so the rough one is its error.
+    before, error = (rough.goal.margin(rough.forward(points).logits) for points in (problem.originals, best))
+    return is_as_near & (error.abs() < _FINAL_ERROR * before)

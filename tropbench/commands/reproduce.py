@@ -19,8 +19,8 @@ _RECIPES = {
     "certified": ["certified"],
     "detection": ["homology_paper"],
 }
-_LONGEST_FIRST = ["certified", "homology_paper", "seeds", "robust", "table3", "table2", "strong", "table1"]
-"""By their longest job, so that the short ones are left to keep every core busy at the end."""
+_LONGEST_FIRST = ["certified", "homology_paper", "seeds", "robust", "table2", "table3", "strong", "table1"]
+"""So that the short jobs are left to keep every core busy at the end. Table 3 reuses Table 2."""
 _LAYOUTS = {
     "2": paper_tables.table2,
     "3": paper_tables.table3,

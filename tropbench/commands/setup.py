@@ -60,7 +60,8 @@ class Setup:
     def described(self, outcome: Outcome, images: int, clean_accuracy: float) -> Outcome:
         """The outcome with what was evaluated, in its metrics and in a sentence."""
         settings, dataset = self.settings, self.dataset
-        top = "" if isinstance(settings.top, NoTop) else f" under a {settings.top.name} top"
+        article = "an" if settings.top.name[0] in "aeiou" else "a"
+        top = "" if isinstance(settings.top, NoTop) else f" under {article} {settings.top.name} top"
         facts: dict[str, Any] = {
             "model": settings.model.label() + top,
             "data": str(getattr(settings.data, "path", settings.data.name)),

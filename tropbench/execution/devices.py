@@ -30,8 +30,7 @@ def device_named(name: str) -> torch.device:
 
 def half_precision(device: torch.device) -> torch.dtype | None:
     """The 16-bit type that the device has instructions for."""
-    can_tell = device.type == "cpu" and hasattr(torch.cpu, "get_capabilities")
-    return torch.bfloat16 if can_tell and torch.cpu.get_capabilities().get("avx512_bf16") else None
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else None
 
 
 def batch_size(count: int, pixels: int, device: torch.device, shards: int = 1) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tropbench.errors import InputError, first_line, reading, require
+from tropbench.errors import InputError, first_line, require
 from tropbench.models.adapters import OneOutput, as_module, with_one_output
 from tropbench.models.bases import Model, Shape, with_top
 from tropbench.models.inference import logits_of, probe_images, seeded, unfit_as_bad_input
@@ -82,8 +82,6 @@ class Custom(Imported):
     weights: Path | None = None
     args: dict[str, Any] = field(default_factory=dict)
     """More arguments for the factory."""
-    script: Path | None = None
-    """A TorchScript file, in place of a factory. It is a program, and is run."""
     output: int | str | None = None
     """Which entry of what the network returns is its logits or features."""
     trained: bool | None = None
@@ -92,28 +90,23 @@ class Custom(Imported):
     def __post_init__(self) -> None:
         super().__post_init__()
         module, _, function = self.factory.partition(":")
-        require(not (self.script and self.factory), "script stands in for model.factory: drop one")
-        require(
-            self.script or (module and function),
-            f"factory must be module:function, such as my_nets:build, got {self.factory!r}; "
-            "a TorchScript file goes in model.script",
-        )
+        require(module and function, f"factory must be module:function, such as my_nets:build, got {self.factory!r}")
 
     def label(self) -> str:
-        return " with ".join(map(str, filter(None, (self.factory or self.script, self.weights))))
+        return " with ".join(map(str, filter(None, (self.factory, self.weights))))
 
     def files(self) -> dict[str, Path | None]:
-        return {"model.weights": self.weights, "model.script": self.script}
+        return {"model.weights": self.weights}
 
     def modules(self) -> list[str]:
-        return super().modules() if self.script else [self._module().__name__]
+        return [self._module().__name__]
 
     def with_code_of(self, named: "Custom") -> "Custom":
         """A checkpoint's settings, but only the code and the arguments that the user named."""
-        return replace(self, factory=named.factory, script=named.script, args=named.args, weights=None)
+        return replace(self, factory=named.factory, args=named.args, weights=None)
 
     def is_trained(self, shape: Shape, classes: int, accuracy: Callable[[nn.Module], float]) -> bool:
-        if self.trained is not None or self.weights or self.script:
+        if self.trained is not None or self.weights:
             return self.trained is not False
         found = []
         for seed in (0, 1):
@@ -143,9 +136,6 @@ class Custom(Imported):
         )
 
     def _called(self, shape: Shape, classes: int) -> Any:
-        if self.script:
-            with reading(self.script, "model.script"):
-                return torch.jit.load(self.script, map_location="cpu")
         factory = self._factory()
         wanted = inspect.signature(factory).parameters
         # Under their usual names they are given only where needed, since a default may belong to the weights.

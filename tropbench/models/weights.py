@@ -102,7 +102,7 @@ def _read(path: Path) -> Any:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 is_script = any(name.endswith("constants.pkl") for name in archive.namelist())
-            require(not is_script, f"{path} is a TorchScript program, not weights: to run it, give it as model.script")
+            require(not is_script, f"{path} is a TorchScript program, not weights: save its state_dict()")
             foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         try:
             with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in foreign]):

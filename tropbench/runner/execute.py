@@ -1,7 +1,5 @@
 """Running one job in this process and saving what it gives."""
 
-import atexit
-import gc
 import os
 import platform
 import sys
@@ -36,9 +34,6 @@ from tropbench.runner.plan import Job
 from tropbench.store import Evidence, changed, release
 
 _LIBRARIES = ("torch", "torchvision", "numpy", "scipy", "numba", "gudhi")
-
-# Collecting torch's objects as the process ends would add half a second to every command and every worker.
-atexit.register(gc.freeze)
 
 
 def execute(job: Job, folder: Path, invocation: str, terminal: Terminal) -> None:

@@ -15,7 +15,7 @@ MAX_JOBS = 1000
 _PARSER = OverridesParser.create()
 
 _POINTS_AND_FOLDERS = ("out", "store", "point", "origin", "data.cache")
-_SWEPT_TEXT = ("checkpoint", "images", "fitted", "data.path", "model.weights", "model.factory", "model.script")
+_SWEPT_TEXT = ("checkpoint", "images", "fitted", "data.path", "model.weights", "model.factory")
 TEXT_KEYS = _POINTS_AND_FOLDERS + _SWEPT_TEXT
 """Taken as typed. Hydra's grammar would reject accents, ~ and =, and read 2024_01 as a number."""
 

@@ -76,9 +76,8 @@ def load_weights(model: nn.Module, shape: Shape, path: Path) -> None:
 def require_named_code(path: Path, stored: Model, is_named: bool, key: str = "model=custom model.factory") -> None:
     """Code is imported only when the user names it, never because a file does."""
     if isinstance(stored, Custom):
-        code = f"{key}={stored.factory}" if stored.factory else f"model=custom model.script={stored.script}"
         arguments = "".join(f" model.args.{name}={value}" for name, value in stored.args.items())
-        require(is_named, f"{path} holds a custom model: add {code}{arguments}")
+        require(is_named, f"{path} holds a custom model: add {key}={stored.factory}{arguments}")
 
 
 def is_checkpoint(path: Path) -> bool:
