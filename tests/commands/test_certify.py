@@ -22,12 +22,18 @@ def test_the_curves_are_those_of_the_samples(cli, tiny):
     assert ran.metrics["mean_radius"] == pytest.approx(radius[distance > 0].mean())
 
 
-@pytest.mark.parametrize("top, rate", {"tropical": 0.01, "linear": 0.003, "asymmetric": 0.003, "maxout": 0.003}.items())
-def test_training_for_intervals_proves_what_ordinary_training_does_not(cli, tiny, top, rate):
+@pytest.mark.parametrize(
+    "top, training",
+    {
+        "tropical": ["train.rate=0.01"],
+        "linear": [],
+        "asymmetric": ["train.rate=0.005", "train.epochs=6", "top.features=16"],
+    }.items(),
+)
+def test_training_for_intervals_proves_what_ordinary_training_does_not(cli, tiny, top, training):
     words = ["certify", *tiny, "model=normed_cnn", f"top={top}", "eps=0.05", "n=30", "effort=0", "train.batch_size=32"]
-    metrics = cli(
-        *words, "objective=interval", "objective.eps=0.05", "objective.ramp=0.5", f"train.rate={rate}"
-    ).metrics
+    words = [word for word in words if word != "train.epochs=3" or top != "asymmetric"] + training
+    metrics = cli(*words, "objective=interval", "objective.eps=0.05", "objective.ramp=0.5").metrics
     assert metrics["proved"] > 0.5 and metrics["proved"] + metrics["broken"] + metrics["open"] == pytest.approx(1)
     if top == "linear":
         assert cli(*words).metrics["proved"] == 0

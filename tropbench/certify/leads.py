@@ -45,6 +45,10 @@ class Top(Layer):
     def leads_to_train_on(self, box: Interval, labels: Tensor) -> Tensor:
         return self.least_leads(box, labels)
 
+    def steepness(self) -> Tensor | float:
+        """How far a logit may move when one feature moves by 1, where training cannot change that."""
+        return 1
+
 
 def least_sums(cases: Tensor) -> Tensor:
     """Over the last two axes. Two halves are a distance's greatest and least coordinate, which can be kept apart."""
@@ -97,6 +101,9 @@ class Distances(Top):
         (low, high), weight = self._signed(box), self.signs[:, None] * self.weight[:, None]
         leads = (low - weight).amax(3).sum(2) - (high - weight[labels][:, None]).amax(3).sum(2)
         return leads.scatter(1, labels[:, None], 0)
+
+    def steepness(self) -> Tensor:
+        return self.signs.abs().amax()
 
     def heights(self, label: Tensor, cases: Cases) -> Tensor:
         offsets = self.sources[0].centre - self.weight

@@ -159,11 +159,12 @@ class IntervalTraining(_WithinRadius):
     def loss(self, network: Network, images: Tensor, labels: Tensor, done: Number) -> Tensor:
         own, grown = bounds.Network.around(graph := network(True), images), self.grown(done)
         box = own.feature_box((1 + self.beyond) * self.eps * grown**2)
-        worst = F.cross_entropy(-own.top.leads_to_train_on(box, labels), labels)
+        temperature = own.top.steepness()
+        worst = F.cross_entropy(-own.top.leads_to_train_on(box, labels) / temperature, labels)
         # While intervals are wide their loss is huge, and the quickest way down is to switch the network off.
         worst = worst / (worst.detach() / _GUESSING_LOSS).clamp(min=1)
         weights = [weight for weight in graph.parameters() if weight.ndim > 1 and weight is not own.top.weight]
-        blend = worst.lerp(F.cross_entropy(own.top.centre, labels), 1 - grown)
+        blend = worst.lerp(F.cross_entropy(own.top.centre / temperature, labels), 1 - grown)
         return blend + self.sparsity * sum(weight.abs().sum() for weight in weights)
 
     @torch.no_grad()
