@@ -4,19 +4,17 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 
-T = TypeVar("T")
-Work = Callable[[], Generator[float, None, T]]
+type Work[T] = Callable[[], Generator[float, None, T]]
 """Yields the share of it that is done, and returns its result."""
 
 _MOST_WORKERS = 8
 """More would mostly wait for the interpreter's lock."""
 
 
-def in_order(works: Sequence[Work[T]], on_cpu: bool, report: Callable[[float], None]) -> Iterator[T]:
+def in_order[T](works: Sequence[Work[T]], on_cpu: bool, report: Callable[[float], None]) -> Iterator[T]:
     """Yield each work's result. `report` gets the number of works done so far, fractions included."""
     threads = torch.get_num_threads()
     workers = min(threads, _MOST_WORKERS) if on_cpu else 1
