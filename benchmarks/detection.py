@@ -101,7 +101,8 @@ def held_out_attacks(victim, chosen):
     }
     for name, method in attacks.items():
         images = rounded(method(model, chosen.images, chosen.labels, epsilons=None)[0])
-        fools = victim.logits(images).argmax(1) != chosen.labels
+        # Where its C&W fails, Foolbox returns a black image.
+        fools = (victim.logits(images).argmax(1) != chosen.labels) & images.flatten(1).any(1)
         yield ImageSet.of("held out", None, chosen.indices, chosen.images, images, fools, name)
 
 
