@@ -135,14 +135,14 @@ def test_a_step_leaves_no_tensor_on_the_cpu(victim, settings, monkeypatch):
 
 def test_a_search_that_runs_out_of_memory_goes_on_in_halves(victim):
     model, images, labels = victim
-    expected, prepared = attack(*victim), Victim(model, images)
+    expected = attack(*victim)
 
     def overflow(layer, inputs):
         if inputs[0].requires_grad and len(inputs[0]) > 8:
             raise torch.OutOfMemoryError
 
-    prepared.network._rewritten.register_forward_pre_hook(overflow)
-    found = attack(prepared, images, labels)
+    model.register_forward_pre_hook(overflow)
+    found = attack(prepared := Victim(model, images), images, labels)
     assert prepared.network.rows <= 8 and found.success.all()
     torch.testing.assert_close(found.l2, expected.l2, rtol=0.01, atol=0)
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from tropbench.certify.layers import Interval, Layer
 from tropbench.certify.relaxations import Lines, Relaxed
 from tropbench.certify.rows import Rows
-from tropbench.execution.products import Pair, transposed_convolution
+from tropbench.execution.convolutions import Pair, transposed_convolution
 
 _NEVER = -1e30
 """What a max pooling's padding holds."""

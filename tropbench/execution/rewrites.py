@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from tropbench.errors import InputError
-from tropbench.execution import kernels, products
+from tropbench.execution import kernels
+from tropbench.execution.convolutions import FEW_CHANNELS, channels_last, convolution, matching_gradient
 from tropbench.models.graph import arguments, pair, trace
 from tropbench.models.inference import seeded
 
@@ -34,7 +35,6 @@ def with_kernels(model: nn.Module, probe: Tensor, is_frozen: bool = False) -> fx
         convolutions = [node for node in module.graph.nodes if _operation(node) == "conv2d"]
         changes = [_freeze(node, module) for node in convolutions if is_frozen]
         changes += [_fuse(node, module) or _reroute(node, module) for node in convolutions]
-        changes += [_reroute(node, module) for node in module.graph.nodes if _operation(node) == "linear"]
         if any(changes):
             for node in module.graph.nodes:
                 if _operation(node) in ("flatten", "view", "reshape"):
@@ -48,7 +48,7 @@ def _allow_channels_last(node: fx.Node, module: fx.GraphModule) -> None:
     node.target = "reshape" if node.target == "view" else node.target
     if node.args:
         with module.graph.inserting_before(node):
-            node.update_arg(0, module.graph.call_function(products.matching_gradient, node.args[:1]))
+            node.update_arg(0, module.graph.call_function(matching_gradient, node.args[:1]))
 
 
 def _operation(node: fx.Node) -> str:
@@ -77,7 +77,7 @@ def _freeze(conv: fx.Node, module: fx.GraphModule) -> bool:
         after.replace_all_uses_with(conv)
         module.graph.erase_node(after)
     with module.graph.inserting_before(conv):
-        for name, tensor in {"weight": products.channels_last(weight), "bias": bias}.items():
+        for name, tensor in {"weight": channels_last(weight), "bias": bias}.items():
             if tensor is not None:
                 module.register_buffer(f"{conv.name}_{name}", tensor.detach())
                 own[name] = module.graph.get_attr(f"{conv.name}_{name}")
@@ -86,18 +86,15 @@ def _freeze(conv: fx.Node, module: fx.GraphModule) -> bool:
 
 
 def _reroute(node: fx.Node, module: fx.GraphModule) -> bool:
-    """Hand a dense layer or a plain convolution to `products`, where that has a quicker route."""
+    """A plain convolution of few channels has a quicker way back."""
     own = _arguments(node)
     weight = _tensor(own["weight"], module)
     if weight is None:
         return False
-    if _operation(node) == "linear":
-        node.target, node.args, node.kwargs = products.dense, tuple(own.values()), {}
-        return True
     stride, padding = pair(own["stride"]), pair(own["padding"])
     is_plain = (*pair(own["dilation"]), own["groups"]) == (1, 1, 1) and not isinstance(padding[0], str)
-    if fits := is_plain and weight.shape[1] <= products.FEW_CHANNELS:
-        node.target, node.kwargs = products.convolution, {}
+    if fits := is_plain and weight.shape[1] <= FEW_CHANNELS:
+        node.target, node.kwargs = convolution, {}
         node.args = own["input"], own["weight"], own["bias"], stride, padding
     return fits
 
@@ -142,7 +139,9 @@ def _agree(model: nn.Module, rewritten: nn.Module, probe: Tensor) -> bool:
             output = torch.func.functional_call(module, buffers, images.clone())
             if not isinstance(output, Tensor):
                 return False
-            found.append((output.detach(), *torch.autograd.grad(output, images, torch.randn(output.shape).to(output))))
+            # With the weights as `grad_outputs`, torch would spend half a second importing sympy.
+            total = (output * torch.randn(output.shape).to(output)).sum()
+            found.append((output.detach(), *torch.autograd.grad(total, images)))
     (usual, usual_slope), (quick, quick_slope) = found
     errors = (quick - usual).norm() / usual.norm(), (quick_slope - usual_slope).norm() / usual_slope.norm()
     return bool(errors[0] < 1e-4 and errors[1] < 0.02)

@@ -1,4 +1,4 @@
-"""Dense layers and convolutions on a CPU, in the cases where torch's own choice of kernel is a slow one."""
+"""Convolutions on a CPU, in the cases where torch's own choice of kernel is a slow one."""
 
 from typing import Any
 
@@ -10,16 +10,6 @@ from torch.nn.grad import conv2d_weight
 Pair = tuple[int, int]
 
 FEW_CHANNELS = 3
-_LARGE_PRODUCT = 2**22
-
-
-def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """torch multiplies with MKL, which runs at half of oneDNN's speed on AMD's processors."""
-    is_large = x.numel() * len(weight) >= _LARGE_PRODUCT and weight.ndim == 2
-    is_single = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if is_large and is_single and torch.backends.mkldnn.is_available():
-        return F.linear(x.flatten(0, -2).to_mkldnn(), weight, bias).to_dense().unflatten(0, x.shape[:-1])
-    return F.linear(x, weight, bias)
 
 
 def channels_last(x: Tensor) -> Tensor:
