@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from processes import run_command
 
 import tropbench.attacks.search
-from tropbench.attacks import attack
+from tropbench.attacks import Facet, attack
 from tropbench.cli import main
 from tropbench.data import Files
 from tropbench.data.classes import _imagenet
@@ -22,8 +22,10 @@ from tropbench.models import NoTop, Timm, logits_of
 MODEL = Timm(id="resnet18.a1_in1k")
 TIMM = ["model=timm", f"model.id={MODEL.id}", "data=files"]
 PHOTOS = ("chelsea", "coffee", "rocket", "astronaut")
-OTHER_PHOTOS = ("camera", "coins", "immunohistochemistry")
+OTHER_PHOTOS = ("brick", "clock", "hubble_deep_field", "retina")
 """All are scikit-image's. These played no part in tuning."""
+BRIEF_EFFORT = 0.4
+"""About as long as DDN's 100 steps."""
 
 
 def as_seen(folder):
@@ -97,22 +99,15 @@ def against_ddn(root):
     model, images, rows = NETWORK, as_seen(root / "other").images(), []
     labels = logits_of(model, images).argmax(1)
     _, trial = timed(lambda: ddn(model, images.clone(), labels, steps=10))
-    for bits, levels in ((None, None), (8, 256)):
-        ours, seconds = timed(partial(attack, model, images, labels, bits=bits))
-        steps = round(10 * seconds / trial)
-        theirs, their_seconds = judged(model, images, labels, "l2", partial(ddn, steps=steps, levels=levels))
-        rows.append(
-            [
-                bits,
-                float(ours.l2.mean()),
-                float(theirs.mean()),
-                int((ours.l2 < theirs).sum()),
-                seconds,
-                their_seconds,
-                steps,
-            ]
-        )
-    show(["bits", "facet's mean L2", "DDN's", "facet is nearer on", "seconds", "DDN's", "its steps"], rows, ".4g")
+    for effort, bits, steps in ((1, None, None), (1, 8, None), (BRIEF_EFFORT, None, 100)):
+        ours, seconds = timed(partial(attack, model, images, labels, gd=Facet(effort=effort), bits=bits))
+        steps = steps or round(10 * seconds / trial)
+        peer = partial(ddn, steps=steps, levels=bits and 2**bits)
+        theirs, their_seconds = judged(model, images, labels, "l2", peer)
+        means = float(ours.l2.mean()), float(theirs.mean())
+        rows.append([effort, bits, *means, int((ours.l2 < theirs).sum()), seconds, their_seconds, steps])
+    header = ["effort", "bits", "facet's mean L2", "DDN's", "facet is nearer on", "seconds", "DDN's", "its steps"]
+    show(header, rows, ".4g")
 
 
 options = arguments(__doc__, parts="start,memory,ddn")
