@@ -1,5 +1,7 @@
 """Running one job in this process and saving what it gives."""
 
+import atexit
+import gc
 import os
 import platform
 import sys
@@ -34,6 +36,13 @@ from tropbench.runner.plan import Job
 from tropbench.store import Evidence, changed, release
 
 _LIBRARIES = ("torch", "torchvision", "numpy", "scipy", "numba", "gudhi")
+
+
+@atexit.register
+def _skip_last_collection() -> None:
+    """Collecting torch's objects would add half a second to every command and every worker."""
+    if "triton" not in sys.modules:  # It would report its own as leaks.
+        gc.freeze()
 
 
 def execute(job: Job, folder: Path, invocation: str, terminal: Terminal) -> None:
