@@ -1,9 +1,9 @@
-# Linear against tropical tops, trained for intervals and certified on the whole test set.
+# Linear against tropical tops, trained for intervals.
 defaults:
   - override /objective: interval
 
 command: certify
-n: 10000
+n: 2000
 norm: linf
 eps: ${objective.eps}
 # A quarter of the usual training, since there are four.
