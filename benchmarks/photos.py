@@ -24,7 +24,7 @@ TIMM = ["model=timm", f"model.id={MODEL.id}", "data=files"]
 PHOTOS = ("chelsea", "coffee", "rocket", "astronaut")
 OTHER_PHOTOS = ("brick", "clock", "hubble_deep_field", "retina")
 """All are scikit-image's. These played no part in tuning."""
-BRIEF_EFFORT = 0.4
+BRIEF_EFFORT = 0.3
 """About as long as DDN's 100 steps."""
 
 
@@ -101,7 +101,7 @@ def against_ddn(root):
     _, trial = timed(lambda: ddn(model, images.clone(), labels, steps=10))
     for effort, bits, steps in ((1, None, None), (1, 8, None), (BRIEF_EFFORT, None, 100)):
         ours, seconds = timed(partial(attack, model, images, labels, gd=Facet(effort=effort), bits=bits))
-        steps = steps or round(10 * seconds / trial)
+        steps = steps or round(12 * seconds / trial)  # A fifth more, so that DDN never has the less time.
         peer = partial(ddn, steps=steps, levels=bits and 2**bits)
         theirs, their_seconds = judged(model, images, labels, "l2", peer)
         means = float(ours.l2.mean()), float(theirs.mean())
