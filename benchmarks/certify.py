@@ -13,9 +13,7 @@ from tropbench.training import Blueprint, PgdTraining
 CERTIFIED = {
     "fashion-pgd-linear": Network(Blueprint(SmallCnn(), LinearTop(), FASHION, BRIEF, objective=PgdTraining(eps=0.1))),
     "lenet5-linear": Network(Blueprint(LeNet5(), LinearTop())),
-} | {
-    name: NETWORKS[name] for name in ("fashion-pgd-tropical", "lenet5-tropical", "pgd-linear", "fashion-trades-resnet")
-}
+} | {name: NETWORKS[name] for name in ("fashion-pgd-tropical", "lenet5-tropical")}
 
 options = arguments(__doc__, n=40, first=100, effort=1.0, norms="linf,l2", networks=",".join(CERTIFIED))
 rows = []

@@ -26,6 +26,7 @@ _RETRIES, _SETTLED = 2, 0.01
 _TIERS = ((0.25, 8, 0.5), (0.5, 1, 0.25), (2.0, 0, 0))
 """Within `eps`: each race's share of the effort, how many doubts beyond `eps` an image may end and go on, and the share
 of its margin with which it goes on anyway under a tropical top."""
+_LONGER_FINAL = 1.5
 _CORNER_DOUBTS, _CORNER_SEARCH = 0.25, (250, 14, 0.2)
 """In L∞, images that end so many doubts beyond `eps` get a random search: its steps, trials and first area."""
 
@@ -117,6 +118,9 @@ def _plan(problem: Problem, effort: float) -> tuple[Stages, int]:
         # There is no class to choose, and the way is longer.
         wider, longer = wider / 3, longer * 2
     usual = SCHEDULES[problem.goal.norm.name].stages
+    if problem.goal.eps is not None:
+        # The last tenths of a percent, which a mean distance hardly shows, decide whether an image near `eps` falls.
+        usual = [*usual[:-1], (usual[-1][0], round(_LONGER_FINAL * usual[-1][1]))]
     stages = [(max(1, round(routes * wider)), max(2, round(steps * longer))) for routes, steps in usual]
     starters, rivals = stages[0][0], 1 if problem.goal.targeted else problem.network.classes - 1
     free = min(rivals, starters, max(_FREE_ROUTES, starters // 2))
