@@ -43,7 +43,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     require(path.exists(), f"{kind} {path} does not exist")
     try:
         yield
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except KeyError as error:
         raise InputError(f"cannot read {kind} {path}: it lacks {first_line(error)}") from error

@@ -23,7 +23,7 @@ _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
 class _Descent(Walk):
     """Adam on the tanh variables and the search on c. Each image is in a round and at a step of its own."""
 
-    def __init__(self, method: "Plain", problem: Problem, starts: Tensor) -> None:
+    def __init__(self, method: Plain, problem: Problem, starts: Tensor) -> None:
         self.method, self.problem = method, problem
         self.start = torch.atanh(_INSIDE_TANH * (2 * starts - 1))
         self.range = problem.high - problem.low

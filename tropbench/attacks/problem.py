@@ -73,7 +73,7 @@ class Problem:
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, rows: Any) -> "Problem":
+    def __getitem__(self, rows: Any) -> Problem:
         """Some of the rows, perhaps repeated."""
         names = ("images", "seeds", "originals", "low", "high", "goal")
         return replace(self, **{name: getattr(self, name)[rows] for name in names})

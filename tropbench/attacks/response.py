@@ -26,7 +26,7 @@ class Response:
     """With `below`, the values on the two sides of each jump, in order."""
 
     @classmethod
-    def measure(cls, network: SearchModel, channel: int) -> "Response":
+    def measure(cls, network: SearchModel, channel: int) -> Response:
         logits_at = _sweep(network, channel)
         grid = torch.linspace(0, 1, _CELLS + 1).to(network.classifier.probe)
         low, high, change, beside = _steepest_parts(logits_at, grid)

@@ -35,7 +35,7 @@ class Routes:
     features: Tensor
     """At the original image."""
 
-    def __getitem__(self, rows: Any) -> "Routes":
+    def __getitem__(self, rows: Any) -> Routes:
         return Routes(*(tensor[rows] for tensor in vars(self).values()))
 
 

@@ -60,10 +60,10 @@ class Selection:
         scanned = int(places[-1]) + 1 if len(places) == n else len(right)
         return cls(test, candidates[places], scanned - len(places))
 
-    def __getitem__(self, rows: Any) -> "Selection":
+    def __getitem__(self, rows: Any) -> Selection:
         return replace(self, indices=self.indices[rows])
 
-    def towards_every_other(self, classes: int) -> tuple["Selection", Tensor]:
+    def towards_every_other(self, classes: int) -> tuple[Selection, Tensor]:
         """Each image once for every class but its own, and those classes."""
         rows, targets = (torch.arange(classes) != self.labels[:, None]).nonzero(as_tuple=True)
         return self[rows], targets

@@ -71,7 +71,7 @@ class Pace(NamedTuple):
     """1 while a route keeps to its coordinates."""
 
     @classmethod
-    def at(cls, time: float, damping: float, goal: Goal) -> "Pace":
+    def at(cls, time: float, damping: float, goal: Goal) -> Pace:
         schedule = SCHEDULES[goal.norm.name]
         # Long steps pass over the small dents of a ReLU network's boundary, so they last well into the search.
         # A target must beat several classes at once, which takes more short steps to settle.
@@ -111,7 +111,7 @@ class Slide(Walk):
     """The normals so far, summed with momentum."""
 
     @classmethod
-    def starting(cls, problem: Problem, routes: Routes, places: Tensor, change: Tensor) -> "Slide":
+    def starting(cls, problem: Problem, routes: Routes, places: Tensor, change: Tensor) -> Slide:
         zeros = torch.zeros_like(problem.goal.lead)
         return cls(
             problem, routes, places, problem.box.clip(change), zeros, zeros + torch.inf, torch.zeros_like(change)

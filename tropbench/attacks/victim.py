@@ -75,7 +75,7 @@ class Victim:
         )
 
     @classmethod
-    def of(cls, model: Any, images: Tensor, labels: Any = None) -> "Victim":
+    def of(cls, model: Any, images: Tensor, labels: Any = None) -> Victim:
         return model if isinstance(model, Victim) else cls(model, images, labels)
 
     @strict_float32()

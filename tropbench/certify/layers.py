@@ -21,7 +21,7 @@ class Interval(NamedTuple):
     reach: Tensor
 
     @classmethod
-    def between(cls, low: Tensor, high: Tensor) -> "Interval":
+    def between(cls, low: Tensor, high: Tensor) -> Interval:
         middle = low.lerp(high, 0.5)
         return cls(middle, high - middle)
 
@@ -38,7 +38,7 @@ class Interval(NamedTuple):
 class Layer:
     """This class itself is the input."""
 
-    sources: Sequence["Layer"]
+    sources: Sequence[Layer]
     centre: Tensor
     """Its values at the original images."""
 
@@ -117,7 +117,7 @@ class Sum(Layer):
     """Of two layers of one shape."""
 
     def interval(self, *boxes: Interval) -> Interval:
-        return Interval(*map(torch.add, *boxes))
+        return Interval(*map(torch.add, *boxes, strict=True))
 
     def stretch(self) -> float:
         return 1

@@ -26,7 +26,7 @@ class Network:
     top: Top
 
     @classmethod
-    def around(cls, graph: nn.Module, images: Tensor) -> "Network":
+    def around(cls, graph: nn.Module, images: Tensor) -> Network:
         """This is one pass of the model, and the bounds are differentiable in its weights."""
         top = _as_top(_Reader(graph).run(Layer((), images)))
         return cls(_in_order(top.sources[0]), top)

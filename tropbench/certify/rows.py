@@ -14,7 +14,7 @@ class Rows:
     """(rows, 2): where each patch begins, perhaps outside the image. None if the weights cover the whole layer."""
 
     @classmethod
-    def picking(cls, neurons: Tensor, signs: Tensor, shape: torch.Size) -> "Rows":
+    def picking(cls, neurons: Tensor, signs: Tensor, shape: torch.Size) -> Rows:
         """Each row is one neuron, counted through the flattened layer, times its sign."""
         if len(shape) != 3:
             return cls(
@@ -28,10 +28,10 @@ class Rows:
         )
         return cls(weights[..., None, None], torch.stack([neurons // width % height, neurons % width], 1))
 
-    def __getitem__(self, rows: slice) -> "Rows":
+    def __getitem__(self, rows: slice) -> Rows:
         return Rows(self.weights[rows], None if self.corners is None else self.corners[rows])
 
-    def having(self, weights: Tensor) -> "Rows":
+    def having(self, weights: Tensor) -> Rows:
         return replace(self, weights=weights)
 
     def under(self, values: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class Rows:
         places, inverse = (top * patches.shape[1] + left).unique_consecutive(return_inverse=True)
         return patches[places // patches.shape[1], places % patches.shape[1]].contiguous().index_select(0, inverse)
 
-    def whole(self, shape: torch.Size) -> "Rows":
+    def whole(self, shape: torch.Size) -> Rows:
         """The same functions, with a weight for every value of a layer of this shape."""
         if self.corners is None:
             return self
@@ -54,7 +54,7 @@ class Rows:
         spread.scatter_add_(2, places.expand_as(self.weights).flatten(2), self.weights.flatten(2))
         return Rows(spread[..., 1:].reshape(-1, *shape))
 
-    def plus(self, other: "Rows", shape: torch.Size) -> "Rows":
+    def plus(self, other: Rows, shape: torch.Size) -> Rows:
         """Where two branches of a network part, what comes back through them adds up."""
         if self.corners is not None and other.corners is not None:
             if other.weights.shape[2:].numel() > self.weights.shape[2:].numel():

@@ -26,7 +26,7 @@ _SHOWN = 10
 
 
 @contextmanager
-def collecting(folder: Path, setup: Setup, norm: Norm) -> Iterator["Samples"]:
+def collecting(folder: Path, setup: Setup, norm: Norm) -> Iterator[Samples]:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder) as images, tempfile.TemporaryFile(dir=folder) as originals:
         yield Samples(folder, setup, norm, {"images": images, "originals": originals})

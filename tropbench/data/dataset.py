@@ -49,18 +49,18 @@ class Split:
         """All indices, in parts that are small enough to read at once."""
         return torch.arange(len(self)).split(max(1, _PIXELS_AT_ONCE // int(np.prod(self.shape))))
 
-    def subset(self, index: Any) -> "Split":
+    def subset(self, index: Any) -> Split:
         rows = torch.arange(len(self))[index]
         pixels = self.pixels.subset(rows) if isinstance(self.pixels, Pictures) else self.pixels[index]
         return Split(pixels, self.labels[rows], None if self.sources is None else self.sources[rows.numpy()])
 
-    def in_memory(self, device: torch.device | None = None) -> "Split":
+    def in_memory(self, device: torch.device | None = None) -> Split:
         """Decoded once and for all, if it is small enough."""
         if self.pixels.numel() > _PIXELS_IN_MEMORY:
             return self
         return replace(self, pixels=self.pixels[:].to(device), labels=self.labels.to(device))
 
-    def framed(self, framing: Framing) -> "Split":
+    def framed(self, framing: Framing) -> Split:
         is_changed = framing.size or framing.channels not in (None, self.shape[0])
         if isinstance(self.pixels, Pictures) or not is_changed or not len(self):
             return self
@@ -68,7 +68,7 @@ class Split:
         framing = replace(framing, channels=framing.channels or (3 if self.shape[0] == 3 else 1))
         return replace(self, pixels=Pictures.of(np.arange(len(self)), partial(open_row, self.pixels), framing))
 
-    def mixed(self) -> "Split":
+    def mixed(self) -> Split:
         """If it is sorted by class: in an order whose first images cover the classes, in their proportions."""
         labels = self.labels.numpy()
         _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
@@ -141,7 +141,7 @@ class Dataset:
         """Identifies what a model learns from, wherever the files lie."""
         return self.train.digest()
 
-    def divided(self, by_place: bool = False) -> "Dataset":
+    def divided(self, by_place: bool = False) -> Dataset:
         """With a training set. An image's side depends on its content alone, so adding files moves none.
 
         Release 0.2.0 divided `by_place`, and its checkpoints must be tested on what they did not see.
@@ -161,10 +161,10 @@ class Dataset:
         whole = replace(whole, sources=np.arange(len(whole))) if whole.sources is None else whole
         return replace(self, train=whole.subset(train), test=whole.subset(test), is_undivided=False, is_held_out=True)
 
-    def named(self, names: Sequence[str]) -> "Dataset":
+    def named(self, names: Sequence[str]) -> Dataset:
         return replace(self, class_names=tuple(names))
 
-    def renumbered(self, names: Sequence[str]) -> "Dataset":
+    def renumbered(self, names: Sequence[str]) -> Dataset:
         """With these classes, among which are all its own."""
         if tuple(names) == self.class_names:
             return self

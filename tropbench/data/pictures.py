@@ -56,7 +56,7 @@ class Pictures:
     each: tuple[int, ...]
 
     @classmethod
-    def of(cls, sources: np.ndarray, open: Callable[[Any], Image.Image], framing: Framing) -> "Pictures":
+    def of(cls, sources: np.ndarray, open: Callable[[Any], Image.Image], framing: Framing) -> Pictures:
         places = np.unique(np.linspace(0, len(sources) - 1, _SAMPLED).astype(int))
         sample = [framing.framed(open(source)) for source in sources[places[:1] if framing.channels else places]]
         channels = framing.channels or (1 if all(map(_is_grey, sample)) else 3)
@@ -75,7 +75,7 @@ class Pictures:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def subset(self, index: Any) -> "Pictures":
+    def subset(self, index: Any) -> Pictures:
         return replace(self, sources=self.sources[np.asarray(index) if isinstance(index, Tensor) else index])
 
     def __getitem__(self, index: Any) -> Tensor:

@@ -68,7 +68,7 @@ class ImageSet:
         images: Tensor,
         qualifies: Tensor,
         name: str = "",
-    ) -> "ImageSet":
+    ) -> ImageSet:
         l2 = (images - originals).flatten(1).norm(dim=1)
         return cls(kind, kappa, sources[qualifies], images[qualifies], l2[qualifies], len(images), name)
 

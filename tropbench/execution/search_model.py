@@ -59,7 +59,7 @@ class SearchModel:
         return Outputs(outputs.logits, outputs.features.to(outputs.logits.dtype))
 
     @cached_property
-    def rough(self) -> "SearchModel | None":
+    def rough(self) -> SearchModel | None:
         """The same in half precision, if that runs and should be quicker."""
         twin, probe = copy.copy(self), self.classifier.probe
         twin._half = half_precision(probe.device)

@@ -48,7 +48,7 @@ def exact_point(coordinates: Coordinates, name: str = "point") -> Point:
     """A float stands for the binary number that it holds, so 0.1 is not quite 1/10."""
     try:
         point = tuple(Fraction(_plain(number)) for number in _plain(coordinates))
-    except (ValueError, OverflowError, TypeError, ZeroDivisionError):
+    except ValueError, OverflowError, TypeError, ZeroDivisionError:
         raise InputError(f"{name} must be a flat sequence of finite numbers") from None
     require(len(point) >= 2, f"{name} needs at least 2 coordinates, got {len(point)}")
     return point

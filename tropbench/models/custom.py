@@ -101,7 +101,7 @@ class Custom(Imported):
     def modules(self) -> list[str]:
         return [self._module().__name__]
 
-    def with_code_of(self, named: "Custom") -> "Custom":
+    def with_code_of(self, named: Custom) -> Custom:
         """A checkpoint's settings, but only the code and the arguments that the user named."""
         return replace(self, factory=named.factory, args=named.args, weights=None)
 

@@ -29,7 +29,7 @@ class Example:
     title: str
     image: np.ndarray
     diagram: np.ndarray
-    subgraph: "Graph"
+    subgraph: Graph
 
 
 def draw_diagrams(path: Path, examples: Sequence[Example], lifetime: float) -> None:

@@ -27,7 +27,7 @@ class _Section:
     outcome: Result | Failure
     pictures: list[tuple[str, str]]
     """Base64 of each PNG, and its caption."""
-    parts: list["_Section"]
+    parts: list[_Section]
 
 
 def overview(runs: Sequence[Part]) -> Table:

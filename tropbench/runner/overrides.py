@@ -61,7 +61,7 @@ def _choices(key: str, value: str, multirun: bool) -> list[str]:
     require(override.is_discrete_sweep(), f"{key}={value} must list its values, as in 1,2,3 or range(1,4)")
     try:
         values = list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
-    except (HydraException, ValueError):
+    except HydraException, ValueError:
         values = []
     require(values, f"{key}={value} gives no values: list them, as in 1,2,3 or range(1,4)")
     return values

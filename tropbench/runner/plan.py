@@ -22,7 +22,7 @@ class Job:
     folder: str = ""
     """Relative to the folder of the job that this one is a part of."""
     varied: Mapping[str, str] = field(default_factory=dict)
-    parts: tuple["Job", ...] = ()
+    parts: tuple[Job, ...] = ()
     inapplicable: str = ""
     launcher: Mapping[str, Any] = field(default_factory=dict)
     """Hydra's config of the launcher that the command line or a recipe chose."""
@@ -42,7 +42,7 @@ class Job:
         own = {key: value for key, value in as_dict(self.settings).items() if key not in _WHERE_TO_WRITE}
         return own | ({"jobs": {part.folder: part.config() for part in self.parts}} if self.only_gathers else {})
 
-    def walk(self, above: str = "") -> Iterator[tuple[str, "Job"]]:
+    def walk(self, above: str = "") -> Iterator[tuple[str, Job]]:
         """Every job with its path in the run folder, parts before their whole."""
         path = f"{above}/{self.folder}".strip("/")
         for part in self.parts:

@@ -22,7 +22,7 @@ class Goal:
     eps: Tensor | None = None
     """Per image: any success within this distance will do, and none beyond. None asks for the nearest."""
 
-    def __getitem__(self, rows: Any) -> "Goal":
+    def __getitem__(self, rows: Any) -> Goal:
         eps = None if self.eps is None else self.eps[rows]
         return replace(self, classes=self.classes[rows], lead=self.lead[rows], eps=eps)
 

@@ -20,7 +20,7 @@ class Box(NamedTuple):
     high: Tensor
 
     @classmethod
-    def around(cls, originals: Tensor) -> "Box":
+    def around(cls, originals: Tensor) -> Box:
         return cls(-originals, 1 - originals)
 
     def clip(self, change: Tensor) -> Tensor:

@@ -56,10 +56,10 @@ class Graph:
         present[self.sources] = present[self.targets] = True
         return np.flatnonzero(present)
 
-    def select(self, edges: np.ndarray | slice) -> "Graph":
+    def select(self, edges: np.ndarray | slice) -> Graph:
         return Graph(self.sources[edges], self.targets[edges], self.signals[edges], self.bounds)
 
-    def layer(self, index: int) -> "Graph":
+    def layer(self, index: int) -> Graph:
         """The edges into level `index` + 1. Without skip connections, they all come from level `index`."""
         start, stop = np.searchsorted(self.targets, np.array(self.bounds[index + 1 : index + 3], np.int32))
         return self.select(slice(start, stop))

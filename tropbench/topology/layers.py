@@ -90,7 +90,7 @@ class _Axis:
     bases: np.ndarray
 
     @classmethod
-    def of(cls, size: int, out_size: int, kernel: int, stride: int, padding: int, dilation: int) -> "_Axis":
+    def of(cls, size: int, out_size: int, kernel: int, stride: int, padding: int, dilation: int) -> _Axis:
         padded = np.arange(size) + padding
         outputs, remainders = np.divmod(padded[:, None] - dilation * np.arange(kernel), stride)
         meets = (remainders == 0) & (outputs >= 0) & (outputs < out_size)

@@ -76,7 +76,7 @@ class Training:
             return torch.optim.SGD(parameters, momentum=0.9, weight_decay=self.weight_decay, fused=True)
         return torch.optim.Adam(parameters, weight_decay=self.weight_decay, fused=True)
 
-    def next_rate(self, history: list["Epoch"], objective: Objective | None = None) -> float | None:
+    def next_rate(self, history: list[Epoch], objective: Objective | None = None) -> float | None:
         """The learning rate after these epochs, before any cosine, or None once training is over."""
         assert self.rate
         best, stale, cuts = (-1.0, -1.0), 0, 0
@@ -87,7 +87,7 @@ class Training:
                 stale, cuts = 0, cuts + 1
         return None if cuts > self.cuts or len(history) >= self.epochs else self.rate * self.cut**cuts
 
-    def kept(self, history: Sequence["Epoch"]) -> "Epoch":
+    def kept(self, history: Sequence[Epoch]) -> Epoch:
         """The epoch whose weights the training ends with."""
         return max(history, key=lambda epoch: epoch.score) if self.keep_best else history[-1]
 
