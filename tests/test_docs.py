@@ -17,7 +17,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 SMALL_MODEL = ["train.epochs=1", "train.images=1000", "top.features=64"]
-SMALL_DETECTION = ["n=1", "clean.fit=100", "clean.threshold=200", "clean.test=10", "evasion.queries=0"]
+SMALL_DETECTION = [
+    "n=1",
+    "detector=denoising",
+    "clean.fit=100",
+    "clean.threshold=200",
+    "clean.test=10",
+    "evasion.queries=0",
+]
 SMALL = {
     "train": SMALL_MODEL,
     "attack": [*SMALL_MODEL, "n=2"],
@@ -38,7 +45,7 @@ def shrunk(words, data_and_store):
     if "images" in given:
         extra.remove("evasion.queries=0")
     if "fitted" in given:
-        extra = [word for word in extra if not word.startswith("clean.")]
+        extra = [word for word in extra if not word.startswith(("clean.", "detector="))]
     return words + [word for word in extra if word.partition("=")[0] not in given]
 
 

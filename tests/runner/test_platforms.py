@@ -54,8 +54,9 @@ def test_a_killed_worker_takes_no_other_job_with_it(sabotaged, tmp_path, launche
 
 
 def test_a_stopped_sweep_stops_its_workers(sabotaged, tmp_path):
+    in_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
     sweep = subprocess.Popen(
-        [*COMMAND, "bisector", "-m", "dim=9", "seed=0,1", "hydra/launcher=submitit_local"], **sabotaged
+        [*in_background, *COMMAND, "bisector", "-m", "dim=9", "seed=0,1", "hydra/launcher=submitit_local"], **sabotaged
     )
     while sum(file.stat().st_size > 0 for file in tmp_path.glob("*.pid")) < 2 and sweep.poll() is None:
         time.sleep(0.1)

@@ -85,10 +85,14 @@ def _require_no_failure(root: Job, folder: Path) -> None:
 @contextmanager
 def _stoppable(folder: Path) -> Iterator[None]:
     """A scheduler's SIGTERM unwinds as Ctrl-C does, which also stops the launcher's workers."""
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    usual = {signal.SIGTERM: signal.signal(signal.SIGTERM, signal.default_int_handler)}
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        # A script's background job ignores SIGINT. Its workers would inherit that, and could not be stopped.
+        usual[signal.SIGINT] = signal.signal(signal.SIGINT, lambda *_: None)
     try:
         yield
     except KeyboardInterrupt:
         raise Unfinished(f"interrupted: to finish, add resume=true out={shlex.quote(str(folder))}") from None
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        for number, handler in usual.items():
+            signal.signal(number, handler)
