@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tropbench.attacks import Ddn, Facet, Plain
+from tropbench.attacks import Ddn, Facet, Pgd, Plain, Secant, Square
 from tropbench.detectors import base
 from tropbench.detectors.denoiser import train_denoiser
 
@@ -54,7 +54,7 @@ def shrunk(words, data_and_store):
 )
 def test_the_examples_run(page, cli, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    for method in (Facet, Ddn, Plain):
+    for method in (Facet, Ddn, Plain, Pgd, Square, Secant):
         monkeypatch.setattr(method, "search", lambda *args, whole=method.search: islice(whole(*args), 12))
     monkeypatch.setattr(base, "train_denoiser", lambda images, steps, **more: train_denoiser(images, 2, **more))
     data_and_store, names = [word for word in tiny if word.startswith(("data", "store"))], {}
