@@ -27,6 +27,7 @@ def test_the_curves_are_those_of_the_samples(cli, tiny):
     {
         "tropical": ["train.rate=0.01"],
         "linear": [],
+        "maxout": ["train.rate=0.01"],
         "asymmetric": ["train.rate=0.005", "train.epochs=6", "top.features=16"],
     }.items(),
 )
