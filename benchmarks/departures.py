@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from common import arguments, show
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from tropbench.attacks import Plain, Victim, attack
 from tropbench.attacks.selection import Selection
@@ -16,14 +18,38 @@ from tropbench.training import Standard, trained
 RULES = [MaxNode(), AverageNode(), EdgeCount(), EdgeWeight()]
 
 
-@dataclass(frozen=True)
-class InHalfPrecision(Standard):
-    """Fifty epochs of this network take hours in float32. The weights stay in float32."""
+class SparseBackward(torch.autograd.Function):
+    """A dense layer. ReLU and dropout zero 95% of its gradient, so the way back sums only the rest."""
 
-    name = "in_half_precision"
+    @staticmethod
+    def forward(ctx, x, weight, bias):
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        def product(sparse, dense):
+            rows = sparse.to_sparse_csr()
+            sums = {"mode": "sum", "per_sample_weights": rows.values(), "include_last_offset": True}
+            return F.embedding_bag(rows.col_indices(), dense.detach(), rows.crow_indices(), **sums)
+
+        x, weight = ctx.saved_tensors
+        return product(gradient, weight), product(gradient.T, x), gradient.sum(0)
+
+
+class Rerouted(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return SparseBackward.apply(*args) if func is F.linear and args[0].is_cpu else func(*args, **kwargs or {})
+
+
+@dataclass(frozen=True)
+class Quickly(Standard):
+    """The same training in half the time, since fifty epochs of this network take hours."""
+
+    name = "quickly"
 
     def loss(self, network, images, labels, done):
-        with torch.autocast(images.device.type, torch.bfloat16):
+        with Rerouted():
             return super().loss(network, images, labels, done)
 
 
@@ -66,7 +92,7 @@ class Trial:
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, epochs=50, some=20, few=4, parts="recipe,training")
+    options = arguments(__doc__, epochs=50, some=50, few=4, parts="recipe,training")
     recipe = plan("detect", {"experiment": "homology_paper"}, multirun=False).settings
     data, header = (
         recipe.data.load(),
@@ -85,7 +111,7 @@ if __name__ == "__main__":
         )
     if "training" in options.parts:
         long = replace(recipe.train, epochs=options.epochs, patience=options.epochs, keep_best=False)
-        trial = Trial(replace(recipe.blueprint, train=long, objective=InHalfPrecision()), [*RULES, Denoising()])
+        trial = Trial(replace(recipe.blueprint, train=long, objective=Quickly()), [*RULES, Denoising()])
         found = list(trial.attacked(recipe.gd, options.some))
         rows = [
             *trial.rows(f"{options.epochs} epochs", found),
