@@ -1,6 +1,7 @@
 """Every command, start-up included, and every public function, on a small input and on ten times as much."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,13 @@ import torch
 from common import arguments, show, timed
 from processes import run_command
 
-from tropbench.attacks import attack
+from tropbench.attacks import attack, audit
+from tropbench.certify import certify
 from tropbench.data import Mnist
-from tropbench.detectors import Clean, Profile, evade, fit, load_detector
+from tropbench.detectors import Clean, Denoising, Profile, evade, fit, load_detector
 from tropbench.geometry import Bisector, count_pieces, exact_law, pieces, sample_counts
 from tropbench.models import Blueprint, Training, TropicalLayer, accuracy, load_checkpoint, trained
+from tropbench.report import load_rows
 from tropbench.topology import Network, bottleneck, diagrams, wasserstein
 
 options = arguments(__doc__)
@@ -32,9 +35,9 @@ def function(work):
     return lambda size: timed(lambda: work(size))[1]
 
 
-def fit_profile(count):
+def fit_one(detector, count):
     clean = Clean(Network(model, images.shape[1:]), images[-count:], labels[-count:].numpy(), 0.99)
-    return fit([Profile()], clean, images[-2 * count : -count])[0]
+    return fit([detector], clean, images[-2 * count : -count])[0]
 
 
 def evaluate_detectors(count):
@@ -62,7 +65,23 @@ def points(count):
 
 COMMANDS = [
     ("train train.epochs=1", "training images", 6000, command("train train.epochs=1 train.images={}")),
+    (
+        "train objective=pgd train.epochs=1",
+        "training images",
+        1000,
+        command("train objective=pgd train.epochs=1 train.images={}"),
+    ),
+    (
+        "train objective=interval train.epochs=1",
+        "training images",
+        1000,
+        command("train objective=interval train.epochs=1 train.images={}"),
+    ),
     ("attack", "images", 100, command(f"attack {given} n={{}}")),
+    ("attack norm=linf eps=0.05 bits=8", "images", 100, command(f"attack {given} norm=linf eps=0.05 bits=8 n={{}}")),
+    ("audit norm=linf eps=0.05", "images", 100, command(f"audit {given} norm=linf eps=0.05 n={{}}")),
+    ("certify", "images", 5, command(f"certify {given} n={{}}")),
+    ("certify eps=0.01", "images", 20, command(f"certify {given} eps=0.01 n={{}}")),
     ("audit twin=false", "images", 10, command(f"audit {given} twin=false n={{}}")),
     ("detect", "attacked images, and 300 clean ones for each", 2, evaluate_detectors),
     ("detect images= fitted=", "images", 1000, score_file),
@@ -77,10 +96,14 @@ FUNCTIONS = [
     ("accuracy", "images", 1000, lambda n: accuracy(model, mnist.test.subset(slice(n)))),
     ("TropicalLayer(64, 10)", "points", 10**4, lambda n: TropicalLayer(64, 10)(torch.rand(n, 64))),
     ("attack", "images", 100, lambda n: attack(model, images[:n], labels[:n])),
+    ("audit(eps=0.05)", "images", 50, lambda n: audit(model, images[:n], labels[:n], "linf", 0.05)),
+    ("certify", "images", 2, lambda n: certify(model, images[:n], labels[:n])),
+    ("load_rows", "jobs", 2, lambda n: load_rows(folder / str(n))),
     ("diagrams", "images", 100, lambda n: diagrams(model, images[:n])),
     ("wasserstein", "bars", 100, lambda n: wasserstein(*two_diagrams(n))),
     ("bottleneck", "bars", 100, lambda n: bottleneck(*two_diagrams(n))),
-    ("fit([Profile()])", "clean images, and as many for the threshold", 200, fit_profile),
+    ("fit([Profile()])", "clean images, and as many for the threshold", 200, partial(fit_one, Profile())),
+    ("fit([Denoising()])", "clean images, and as many for the threshold", 200, partial(fit_one, Denoising())),
     ("load_detector", "files", 1, lambda n: [load_detector(folder / "detector.npz", model) for _ in range(n)]),
     ("Fitted.score", "images", 100, lambda n: fitted.score(images[:n])),
     (
@@ -97,7 +120,8 @@ FUNCTIONS = [
 ]
 
 # These also load the compiled kernels and gudhi, which is no part of a call.
-fitted = fit_profile(550)
+fitted = fit_one(Denoising(), 550)
+fit_one(Profile(views=200), 200)
 fitted.save(folder / "detector.npz")
 wasserstein(*two_diagrams(2))
 for jobs in (COMMANDS, [(*job, function(work)) for *job, work in FUNCTIONS]):

@@ -15,9 +15,9 @@ def last_states(kind, model, images, labels):
 
     @dataclass(frozen=True)
     class Watched(kind):
-        def _loss(self, problem, points, descent):
-            found, pushing = super()._loss(problem, points, descent)
-            flat[problem.images], satisfied[problem.images] = ~found.gradient.any(1), ~pushing
+        def loss(self, descent, points):
+            found, pushing = super().loss(descent, points)
+            flat[descent.problem.images], satisfied[descent.problem.images] = ~found.gradient.any(1), ~pushing
             return found, pushing
 
     failed = ~attack(model, images, labels, gd=Watched(), batch=len(images)).success

@@ -47,6 +47,15 @@ def test_altered_descent_is_equations_42_and_43(tropical):
     assert attack(model, images, labels, gd=settings).l2.tolist() == pytest.approx(expected, rel=1e-3)
 
 
+def test_giving_up_on_creeping_rounds_saves_passes_of_random_starts_alone(tropical):
+    (first, first_patient), (more, patient) = (
+        [attack(*tropical, gd=gd, msp=msp) for gd in (Plain(rounds=6), Plain(rounds=6, creep=0))] for msp in (1, 3)
+    )
+    assert torch.equal(first.images, first_patient.images) and torch.equal(first.passes, first_patient.passes)
+    assert (more.passes - first.passes).sum() < 0.9 * (patient.passes - first.passes).sum()
+    assert more.success.all() and float(more.l2.mean()) == pytest.approx(float(patient.l2.mean()), rel=0.01)
+
+
 def test_the_papers_tau_starts_at_its_rank_and_shrinks_only_below_every_offset():
     tau = PaperTau(rank=2).initial(torch.tensor([[1.0, -5, 3], [1, -5, 3]]))
     offsets = torch.tensor([[[1.0, -2, 2], [0, 0, -2.9]], [[1, -2, 2], [0, 0, -3.1]]])

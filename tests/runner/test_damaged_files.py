@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-CLEAN = ["clean.fit=100", "clean.threshold=100", "clean.test=10", "detector.views=100"]
+CLEAN = ["clean.fit=100", "clean.threshold=100", "clean.test=10"]
 DAMAGES = {
     "empty": lambda content: b"",
     "cut short": lambda content: content[: len(content) // 2],
@@ -63,11 +63,15 @@ def test_images_to_score(cli, tiny, images):
     assert_refused_when_damaged(cli, bare, ["detect", *tiny, f"images={bare}"], damages=DAMAGES.keys() - {"a hole"})
 
 
-def test_a_fitted_detector(cli, tiny, images):
-    path = cli("detect", *tiny, *CLEAN, "detector=profile", f"images={images}").folder / "detector.npz"
+@pytest.mark.parametrize(
+    ("detector", "array"),
+    [(["detector=profile", "detector.views=100"], "spreads"), (["detector=denoising", "detector.steps=2"], "weight2")],
+)
+def test_a_fitted_detector(cli, tiny, images, detector, array):
+    path = cli("detect", *tiny, *CLEAN, *detector, f"images={images}").folder / "detector.npz"
     words = ["detect", *tiny, f"images={images}", f"fitted={path}"]
     assert_refused_when_damaged(cli, path, words)
     with np.load(path) as arrays:
-        rest = {name: arrays[name] for name in arrays if name != "state.spreads"}
+        rest = {name: arrays[name] for name in arrays if name != f"state.{array}"}
     np.savez(path, **rest)
-    assert cli(*words).refused("detector.npz", "lacks 'spreads'")
+    assert cli(*words).refused("detector.npz", f"lacks '{array}'")

@@ -26,6 +26,7 @@ class _Descent(Walk):
     def __init__(self, method: Plain, problem: Problem, starts: Tensor) -> None:
         self.method, self.problem = method, problem
         self.start = torch.atanh(_INSIDE_TANH * (2 * starts - 1))
+        self.least_fall = method.creep * (starts - problem.originals).square().sum(1)
         self.range = problem.high - problem.low
         self.variables = self.start.clone()
         self.mean, self.square = torch.zeros_like(starts), torch.zeros_like(starts)
@@ -64,7 +65,9 @@ class _Descent(Walk):
     def end_rounds(self) -> None:
         """Those that have stalled or run out. c grows tenfold until a round succeeds, and is then bisected."""
         is_due = self.steps % self.method.patience == 0
-        has_fallen = self.objective < (1 - self.method.tolerance) * self.checked
+        # From a random start, a round that fails creeps back to the original, and its objective never stops falling.
+        still_to_beat = self.checked - self.least_fall * ~self.succeeded
+        has_fallen = self.objective < (1 - self.method.tolerance) * still_to_beat
         ended = (is_due & ~has_fallen) | (self.steps == self.method.steps)
         self.checked.copy_(self.objective.where(is_due, self.checked).masked_fill(ended, torch.inf))
         self.working_c.copy_(self.c.where(ended & self.succeeded, self.working_c))
@@ -90,6 +93,8 @@ class Plain(Method):
     patience: int = 10
     tolerance: float = 1e-4
     """A round ends when the objective has fallen by no more than this share in the last `patience` steps."""
+    creep: float = 0.02
+    """Until a round succeeds, the objective must also fall by this share of the start's squared distance."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,6 +104,7 @@ class Plain(Method):
         require_range("steps", self.steps, 1, 10**6)
         require_range("patience", self.patience, 1)
         require_range("tolerance", self.tolerance, 0, 1)
+        require_range("creep", self.creep, 0, 1)
 
     def search(self, problem: Problem, starts: Tensor) -> Iterator[float]:
         descent = _Descent(self, problem, starts)
