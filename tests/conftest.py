@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 from dataclasses import dataclass
@@ -8,12 +9,15 @@ import pytest
 from hypothesis import settings
 
 from tropbench.cli import main
+from tropbench.runner import compose
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+COMPOSE, COMPOSE_ONCE = compose.composed, functools.cache(compose.composed)
 
 
 @dataclass
@@ -35,6 +39,14 @@ class Ran:
     def refused(self, *words):
         """Whether this ended as bad input should: status 2 and one line, which holds these words."""
         return self.status == 2 and self.stderr.count("\n") == 1 and all(word in self.stderr for word in words)
+
+
+@pytest.fixture(autouse=True)
+def packaged_configs_are_composed_once(monkeypatch):
+    """Composing them anew for each command line would take a tenth of the tests' time."""
+    monkeypatch.setattr(
+        compose, "composed", lambda *words: (COMPOSE if Path("conf").exists() else COMPOSE_ONCE)(*words)
+    )
 
 
 @pytest.fixture

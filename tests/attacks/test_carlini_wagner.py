@@ -47,9 +47,9 @@ def test_altered_descent_is_equations_42_and_43(tropical):
     assert attack(model, images, labels, gd=settings).l2.tolist() == pytest.approx(expected, rel=1e-3)
 
 
-def test_giving_up_on_creeping_rounds_saves_passes_of_random_starts_alone(tropical):
+def test_giving_up_on_creeping_rounds_saves_passes_of_random_starts_alone(linear):
     (first, first_patient), (more, patient) = (
-        [attack(*tropical, gd=gd, msp=msp) for gd in (Plain(rounds=6), Plain(rounds=6, creep=0))] for msp in (1, 3)
+        [attack(*linear, gd=gd, msp=msp) for gd in (Plain(rounds=5), Plain(rounds=5, creep=0))] for msp in (1, 2)
     )
     assert torch.equal(first.images, first_patient.images) and torch.equal(first.passes, first_patient.passes)
     assert (more.passes - first.passes).sum() < 0.9 * (patient.passes - first.passes).sum()

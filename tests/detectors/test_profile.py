@@ -95,9 +95,10 @@ def test_other_files_are_refused(digits, tmp_path, arrays, message):
         load_detector(tmp_path / "other.npz", digits.model)
 
 
-def test_a_detector_of_format_1_still_opens_and_scores_as_it_did():
+@pytest.mark.parametrize("name", ["detector", "denoising"])
+def test_a_detector_of_format_1_still_opens_and_scores_as_it_did(name):
     model = nn.Sequential(nn.Conv2d(1, 2, 7, stride=3), nn.ReLU(), nn.Flatten(), nn.Linear(128, 10))
     model.load_state_dict(safetensors.torch.load_file(FIXTURES / "detector_model.safetensors"))
-    expected = json.loads((FIXTURES / "detector_scores.json").read_text())
-    scores = load_detector(FIXTURES / "detector.npz", model).score(Mnist().load().test.images(slice(len(expected))))
+    expected = json.loads((FIXTURES / f"{name}_scores.json").read_text())
+    scores = load_detector(FIXTURES / f"{name}.npz", model).score(Mnist().load().test.images(slice(len(expected))))
     np.testing.assert_allclose(scores, expected, rtol=1e-2)
