@@ -10,6 +10,7 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from tropbench.errors import InputError, Unfinished, require
+from tropbench.execution.memory import prefer_huge_pages
 from tropbench.report.results import FAILURE, RESULT, Failure, load_outcome, load_result, save_failure
 from tropbench.runner import overrides
 from tropbench.runner.console import Terminal, show
@@ -22,6 +23,7 @@ from tropbench.settings import as_dict
 
 def run_command(command: str, words: list[str], multirun: bool, cfg: str | None) -> None:
     require(cfg in (None, "job"), f"--cfg takes only job, got {cfg}")
+    prefer_huge_pages()
     root = plan(command, overrides.parse(words), multirun)
     launcher = Launcher(root.launcher)
     if cfg:
