@@ -36,7 +36,9 @@ class Persistence:
         entries, uphill, present, peaks = _climb(*edges, graph.bounds[-1])
         peaks = peaks[_heaviest_first(entries[peaks])]
         basins = _label(uphill, present, peaks)
-        pairs, strengths = _spanning_forest(*edges, basins, len(peaks))
+        is_crowded = len(peaks) ** 2 < len(graph)
+        crossing = _heaviest_crossings(*edges, basins, len(peaks)) if is_crowded else _crossings(*edges, basins)
+        pairs, strengths = _spanning_forest(crossing, len(peaks))
         merges, elders = _merge(pairs, strengths, _heaviest_first(strengths), len(peaks))
         return cls(graph, entries, basins, entries[peaks], merges, elders)
 
@@ -111,17 +113,35 @@ def _root(parents: np.ndarray, member: np.uint32) -> np.uint32:
 
 
 @compiled
-def _spanning_forest(
-    sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, basins: np.ndarray, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """A heaviest spanning forest of the basins, as pairs of basins and their weights."""
+def _crossings(sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, basins: np.ndarray) -> np.ndarray:
+    """A row for each edge between two basins: those, and its weight's bits, which order as the weights do."""
     crossing, size = np.empty((len(weights), 3), np.uint32), 0
-    # Non-negative floats order as their bits do.
     for edge, weight in enumerate(weights.view(np.uint32)):
         one, other = basins[np.uint32(sources[edge])], basins[np.uint32(targets[edge])]
         slot = np.uint64(size)
         crossing[slot, 0], crossing[slot, 1], crossing[slot, 2] = one, other, weight
         size += one != other
+    return crossing[:size]
+
+
+@compiled
+def _heaviest_crossings(
+    sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, basins: np.ndarray, count: int
+) -> np.ndarray:
+    """The same where edges outnumber the pairs of basins, and only each pair's heaviest can matter."""
+    heaviest = np.zeros((count, count), np.float32)
+    for edge, weight in enumerate(weights):
+        one, other = basins[np.uint32(sources[edge])], basins[np.uint32(targets[edge])]
+        heaviest[one, other] = max(heaviest[one, other], weight)
+    ones, others = np.nonzero(heaviest)
+    pair_weights = heaviest.ravel()[ones * count + others]
+    return _crossings(ones.astype(np.int32), others.astype(np.int32), pair_weights, np.arange(count, dtype=np.uint32))
+
+
+@compiled
+def _spanning_forest(crossing: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A heaviest spanning forest of the basins, as pairs of basins and their weights."""
+    size = len(crossing)
     pairs, strengths, found = np.empty((count, 2), np.uint32), np.empty(count, np.uint32), 0
     trees = np.arange(count, dtype=np.uint32)
     while size:
@@ -178,8 +198,8 @@ def _floors(chosen: np.ndarray, merges: np.ndarray, elders: np.ndarray) -> np.nd
 
 @compiled
 def _above(sources: np.ndarray, weights: np.ndarray, basins: np.ndarray, floors: np.ndarray) -> np.ndarray:
-    kept, count = np.empty(len(weights), np.int64), 0
+    kept, count = np.empty(len(weights), np.int64), np.uint64(0)
     for edge in range(len(weights)):
-        kept[np.uint64(count)] = edge
-        count += weights[edge] > floors[basins[np.uint32(sources[edge])]]
+        kept[count] = edge
+        count += np.uint64(weights[edge] > floors[basins[np.uint32(sources[edge])]])
     return kept[:count]
