@@ -7,7 +7,7 @@ defaults:
 command: detect
 n: 50
 kappa: [0, 20]
-# Half the test images are clean, so false positives make most of the errors. Chosen on validation images.
+# Half the test images are clean, so false positives make most of the errors.
 false_positive_rate: 0.005
 # A pass through this network is dear, so the search on c starts near its end and is short.
 gd:
