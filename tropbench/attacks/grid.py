@@ -11,7 +11,7 @@ _STRETCHES = [1 + 0.002 * (1.6**rung - 1) for rung in range(20)]
 _BISECTIONS = 6
 _REPAIRS = 60
 _WITHIN_REACH = 1.05
-"""The grid makes fooling harder, so an image whose search ended more times `eps` away is left alone."""
+"""The grid makes fooling harder, so an image whose search ended beyond so many times `eps` is left alone."""
 _COARSE, _RECHOICES = 1.1, 40
 """Where the grid lengthens a change by this factor, its pixels are chosen again so many times."""
 
