@@ -6,10 +6,14 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from tropbench.files import replacing
 
+_COLOURS = [each for name in ("tab10", "tab20b") for each in matplotlib.colormaps[name].resampled(10)(range(10))]
+"""Twenty, since matplotlib's own ten would repeat among the detectors or the jobs of a sweep."""
 _STYLE = {
+    "axes.prop_cycle": cycler(color=_COLOURS),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "font.size": 9,
