@@ -10,8 +10,6 @@ from tropbench.threat.norms import L2, bisect
 _STRETCHES = [1 + 0.002 * (1.6**rung - 1) for rung in range(20)]
 _BISECTIONS = 6
 _REPAIRS = 60
-_WITHIN_REACH = 1.05
-"""The grid makes fooling harder, so an image whose search ended beyond so many times `eps` is left alone."""
 _COARSE, _RECHOICES = 1.1, 40
 """Where the grid lengthens a change by this factor, its pixels are chosen again so many times."""
 
@@ -19,8 +17,6 @@ _COARSE, _RECHOICES = 1.1, 40
 def onto_grid(problem: Problem, bits: int, has_gradients: bool) -> None:
     """Replace the ledger's points by points of the grid."""
     problem = problem[problem.nearest.isfinite()]
-    if problem.goal.eps is not None:
-        problem = problem[problem.nearest <= _WITHIN_REACH * problem.radius]
     change = problem.ledger.points[problem.images] - problem.originals
     problem.ledger.points[problem.images], problem.ledger.distance[problem.images] = problem.originals, torch.inf
     _stretch(problem, change, bits)
