@@ -92,7 +92,7 @@ class Trial:
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, epochs=50, some=50, few=4, parts="recipe,training")
+    options = arguments(__doc__, epochs=50, few=4, parts="recipe,training")
     recipe = plan("detect", {"experiment": "homology_paper"}, multirun=False).settings
     data, header = (
         recipe.data.load(),
@@ -112,7 +112,7 @@ if __name__ == "__main__":
     if "training" in options.parts:
         long = replace(recipe.train, epochs=options.epochs, patience=options.epochs, keep_best=False)
         trial = Trial(replace(recipe.blueprint, train=long, objective=Quickly()), [*RULES, Denoising()])
-        found = list(trial.attacked(recipe.gd, options.some))
+        found = list(trial.attacked(recipe.gd, recipe.n))
         rows = [
             *trial.rows(f"{options.epochs} epochs", found),
             *trial.rows("And the paper's thresholds", found, True, 95),
